@@ -1,0 +1,60 @@
+"""What runs before anyone has asked for npujax: the `.pth` hook and torch's autoload entry point.
+
+It lives outside the package because `import npujax` registers the device, and these two must be able to
+decline. Every Python process of the environment imports it, so it imports next to nothing.
+"""
+
+import os
+import sys
+
+FACADE = os.path.join(os.path.dirname(__file__), "npujax", "facade")
+
+
+def disabled() -> bool:
+    return os.environ.get("NPUJAX_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+class FacadeFinder:
+    """Serves Ascend's package names. It is asked last, so a real installation always wins."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> object:
+        if name not in ("torch_npu", "torchair") or disabled():
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [FACADE])
+
+
+def offer_facade() -> None:
+    if FacadeFinder not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.append(FacadeFinder)  # type: ignore[arg-type]
+
+
+def _has_rival() -> bool:
+    """Whether this process has, or is about to load, an accelerator that is more than a stand-in."""
+    from importlib.machinery import PathFinder
+    from importlib.metadata import entry_points
+
+    import torch
+
+    real = PathFinder.find_spec("torch_npu")
+    return (
+        (real is not None and real.origin is not None)
+        or torch._C._get_privateuse1_backend_name() != "privateuseone"
+        or any(entry.name != "npujax" for entry in entry_points(group="torch.backends"))
+        # Unlike is_available(), counting CUDA devices does not break later forks.
+        or torch.cuda.device_count() > 0
+        or torch.xpu.is_available()
+        or torch.mps.is_available()
+        or torch.mtia.is_available()
+    )
+
+
+def autoload() -> None:
+    """Called at the end of `import torch`, which any exception here would break."""
+    try:
+        if not disabled() and not _has_rival():
+            import npujax  # noqa: F401
+    except Exception as error:
+        print(f"npujax: the npu device was not registered: {error!r}", file=sys.stderr)

@@ -1,0 +1,38 @@
+"""A PyTorch `npu` device that stands in for Ascend's `torch_npu`. Importing it registers the device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import torch as _torch  # noqa: F401  (first, since torch's autoload imports this package in turn)
+
+import _npujax_boot
+from npujax.runtime.metrics import metrics
+from npujax.settings import configure
+
+if TYPE_CHECKING:
+    from npujax.device.explain import explain
+    from npujax.device.transfer import from_jax, physical, to_jax
+
+__version__ = "0.1.0"
+__all__ = ["configure", "explain", "from_jax", "metrics", "physical", "to_jax"]
+
+_NEED_JAX = {
+    "explain": "device.explain",
+    "from_jax": "device.transfer",
+    "physical": "device.transfer",
+    "to_jax": "device.transfer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_JAX:
+        raise AttributeError(f"module 'npujax' has no attribute {name!r}")
+    if _npujax_boot.disabled():
+        raise RuntimeError(f"npujax.{name} needs the npu device, which NPUJAX_DISABLE has turned off")
+    _torch.npu.init()  # type: ignore[attr-defined]
+    return getattr(importlib.import_module(f"npujax.{_NEED_JAX[name]}"), name)
+
+
+if not _npujax_boot.disabled():
+    _npujax_boot.offer_facade()
+    importlib.import_module("npujax.device.bootstrap").register()

@@ -1,0 +1,21 @@
+"""torch's dtypes and numpy's, which JAX uses."""
+
+from __future__ import annotations
+
+import ml_dtypes  # noqa: F401  (teaches numpy the names of bfloat16 and the float8 types)
+import numpy as np
+import torch
+
+_NAMES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+TORCH: dict[np.dtype, torch.dtype] = {value: key for key, value in _NUMPY.items()}
+
+
+def to_numpy(dtype: torch.dtype) -> np.dtype:
+    if dtype not in _NUMPY:
+        raise NotImplementedError(f"the npu device has no {dtype} tensors, because XLA has no such type")
+    return _NUMPY[dtype]

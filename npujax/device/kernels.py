@@ -1,0 +1,132 @@
+"""The functions that torch's dispatcher calls. Importing this module registers them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+import npujax.device.ops  # noqa: F401  (fills the route tables)
+from npujax.device import bootstrap, infer, mutation, private, routes, schema
+from npujax.device.dispatch import as_tensors, evaluate
+from npujax.device.fallback import run_on_cpu
+from npujax.runtime.stream import stream
+
+Body = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+
+_ACCUMULATE_IN_OUT = ("sum", "nansum", "prod", "cumsum", "cumprod", "mean")
+"""Ops for which the dtype of `out` is the default of `dtype=`."""
+_FILLS = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_")
+"""The in-place ops that torch allows on an expanded tensor."""
+
+
+def _functional(op: OpOverload) -> Body:
+    if (handler := routes.HANDLERS.get(op)) is not None:
+        return lambda args, kwargs: handler(op, *args, **kwargs)
+    return functools.partial(evaluate, op)
+
+
+def _with_defaults(op: OpOverload, functional: OpOverload) -> Body:
+    """The dispatcher leaves out arguments that have their default, and the two ops' defaults may differ."""
+    compute, ours, theirs = _functional(functional), schema.defaults(op), schema.defaults(functional)
+    if all(name in theirs and theirs[name] == default for name, default in ours.items()):
+        return compute
+    positional = [a.name for a in op._schema.arguments if not a.kwarg_only]
+    return lambda args, kwargs: compute((*args, *(ours[name] for name in positional[len(args) :])), kwargs)
+
+
+def _in_place(op: OpOverload, functional: OpOverload) -> Body:
+    compute, name, fills = _with_defaults(op, functional), op.name(), op._opname in _FILLS
+    pointwise = torch.Tag.pointwise in functional.tags
+
+    def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target = args[0]
+        if not fills:
+            mutation.check_writable(name, target)
+        if pointwise:
+            mutation.check_overlap(name, target, args[1:])
+        mutation.store(name, [target], [compute(args, kwargs)], resizing=False)
+        return target
+
+    return body
+
+
+def _out(op: OpOverload, functional: OpOverload) -> Body:
+    compute, name, outs = _with_defaults(op, functional), op.name(), schema.out_names(op)
+    pointwise = torch.Tag.pointwise in functional.tags
+    parameters = [a.name for a in functional._schema.arguments]
+    typed_by_out = "dtype" in parameters and ("device" in parameters or op._opname in _ACCUMULATE_IN_OUT)
+
+    def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = [kwargs.pop(out) for out in outs]
+        if op not in infer.muted:
+            targets = given[0] if isinstance(given[0], list) else given
+            for target in targets:
+                mutation.check_writable(name, target)
+                if pointwise:
+                    mutation.check_overlap(name, target, args)
+            if typed_by_out and kwargs.get("dtype") is None:
+                kwargs["dtype"] = targets[0].dtype
+            results = compute(args, kwargs)
+            mutation.store(
+                name, targets, results if type(results) in (tuple, list) else [results], resizing=True
+            )
+        return None if not op._schema.returns else given[0] if len(given) == 1 else tuple(given)
+
+    return body
+
+
+def _body(op: OpOverload) -> Body:
+    if op in routes.routed_ops():
+        return _functional(op)
+    functional = schema.functional_of(op)
+    if (
+        functional is None
+        or isinstance(op._schema.arguments[0].type, torch.ListType)
+        and not schema.out_names(op)
+    ):
+        return functools.partial(run_on_cpu, op)
+    return (_out if schema.out_names(op) else _in_place)(op, functional)
+
+
+@functools.cache
+def kernel_for(op: OpOverload) -> Callable[..., Any]:
+    body: Body | None = None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        nonlocal body
+        with stream.lock:
+            if body is None:
+                body = _body(op)
+            results = as_tensors(body(args, kwargs))
+            stream.step()
+        return results
+
+    return kernel
+
+
+def _register() -> None:
+    """By name, since the catch-all kernel would get these ops only after torch's generic ones split them."""
+    libraries = functools.cache(bootstrap.library)
+    routed = routes.routed_ops()
+    derived = {variant for op in routed for variant in schema.variants(op) if not schema.is_implicit(variant)}
+    for op in routed | derived:
+        if op.name().removeprefix("aten::") not in bootstrap.ENTRANCES:
+            libraries(op.namespace).impl(op, kernel_for(op), "PrivateUse1")
+    for name in (
+        "as_strided",
+        "view",
+        "_reshape_alias",
+        "unfold",
+        "view_as_real",
+        "view_as_complex",
+        "is_set_to",
+    ):
+        op = getattr(torch.ops.aten, name).default
+        libraries("aten").impl(op, private.metadata_kernel(op), "PrivateUse1")
+
+
+_register()

@@ -1,0 +1,43 @@
+"""The `UntypedStorage` methods that need an allocator or an address, for npu storages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from npujax.device.storage import Storage
+from npujax.runtime.stream import stream
+
+
+def create(content: int | Sequence[int] = 0, *, device: Any) -> UntypedStorage:
+    if isinstance(content, Sequence):
+        return torch.tensor(content, dtype=torch.uint8, device=device).untyped_storage()
+    return torch.empty(content, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def new(self: UntypedStorage) -> UntypedStorage:
+    return create(device=self.device)
+
+
+def clone(self: UntypedStorage) -> UntypedStorage:
+    """Values are immutable, so the copy can share one. It keeps the format too."""
+    source: Storage = self._npujax  # type: ignore[attr-defined]
+    with stream.lock:
+        return Storage(source.geometry, source.format, source.value).untyped()
+
+
+def write_file(self: UntypedStorage, *args: Any) -> None:
+    self.cpu()._write_file(*args)
+
+
+def set_from_file(self: UntypedStorage, *args: Any) -> UntypedStorage:
+    return self.copy_(UntypedStorage(self.nbytes())._set_from_file(*args))
+
+
+def byteswap(self: UntypedStorage, *args: Any) -> None:
+    staged = self.cpu()
+    staged._byteswap(*args)
+    self.copy_(staged)

@@ -1,0 +1,25 @@
+"""Ascend's names for what npujax provides. This is npujax's stand-in, not Huawei's package."""
+
+import importlib
+import sys
+from typing import Any
+
+import torch
+
+from npujax import npu
+from npujax.formats.ids import Format
+
+__version__ = torch.__version__.partition("+")[0]
+
+for _name, _module in list(sys.modules.items()):
+    if f"{_name}.".startswith("npujax.npu."):
+        sys.modules[_name.replace("npujax", "torch_npu", 1)] = _module
+
+_NEED_JAX = dict.fromkeys(("get_npu_format", "npu_format_cast", "npu_format_cast_"), "npujax.device.formats")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_JAX:
+        raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")
+    npu.init()
+    return getattr(importlib.import_module(_NEED_JAX[name]), name)

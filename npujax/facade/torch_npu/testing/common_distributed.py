@@ -1,0 +1,1 @@
+from npujax.parity.ascend_harness.common_utils import skipIfUnsupportMultiNPU

@@ -1,0 +1,1 @@
+from npujax.parity.ascend_harness.testcase import TestCase, run_tests

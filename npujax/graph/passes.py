@@ -1,0 +1,72 @@
+"""Passes that need to know nothing about any op, and the loop that every pass is written with."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from npujax.graph.ir import Builder, Graph, Op, Ref, Type
+
+Rule = Callable[[Builder, Op, list[int]], Sequence[int]]
+"""Emits what replaces one node, and returns the values that replace its results."""
+
+
+def _splice(builder: Builder, graph: Graph, inputs: Sequence[int], rule: Rule) -> list[int]:
+    renamed = list(inputs)
+    for op, args in graph.nodes:
+        renamed += rule(builder, op, [renamed[arg] for arg in args])
+    return [renamed[output] for output in graph.outputs]
+
+
+def rewrite(graph: Graph, rule: Rule, inputs: Sequence[Type] | None = None) -> Graph:
+    builder = Builder(graph.inputs if inputs is None else inputs)
+    return builder.finish(_splice(builder, graph, range(len(graph.inputs)), rule))
+
+
+def inline(graph: Graph) -> Graph:
+    """Replace each decomposed op by its body."""
+
+    def rule(builder: Builder, op: Op, args: list[int]) -> Sequence[int]:
+        return builder.emit(op, args) if op.body is None else _splice(builder, op.body, args, rule)
+
+    return rewrite(graph, rule)
+
+
+def prune(graph: Graph) -> Graph:
+    """Drop the nodes that feed neither an output nor a flag."""
+    needed = set(graph.outputs)
+    keep = []
+    for op, args, results in reversed(list(graph.numbered())):
+        keep.append(op.has_effects or not needed.isdisjoint(results))
+        if keep[-1]:
+            needed.update(args)
+    return rewrite(graph, lambda b, op, args: b.emit(op, args) if keep.pop() else [-1] * len(op.results))
+
+
+def pack_scalars(graph: Graph) -> tuple[Graph, Callable[[Sequence[Any]], list[Any]]]:
+    """Pass all host numbers of a dtype as one vector, behind the other inputs.
+
+    An optimizer step has thousands, and each argument of a call costs microseconds. Also returns the
+    function that turns the old graph's arguments into the new one's.
+    """
+    arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
+    counts = Counter(type_.dtype for type_ in graph.inputs if type_.host)
+    groups = {
+        dtype: [i for i, t in enumerate(graph.inputs) if t.host and t.dtype == dtype] for dtype in counts
+    }
+    builder = Builder([graph.inputs[i] for i in arrays] + [Type((n,), dtype) for dtype, n in counts.items()])
+    renamed = {old: new for new, old in enumerate(arrays)}
+    for vector, members in enumerate(groups.values(), len(arrays)):
+        types = tuple(graph.inputs[i] for i in members)
+        unstack = Op("unstack", (builder.types[vector],), types, (Ref(0),)).interned()
+        renamed.update(zip(members, builder.emit(unstack, [vector])))
+
+    def arguments(data: Sequence[Any]) -> list[Any]:
+        vectors = [np.array([data[i] for i in members], dtype) for dtype, members in groups.items()]
+        return [data[i] for i in arrays] + vectors
+
+    inputs = [renamed[i] for i in range(len(graph.inputs))]
+    return builder.finish(_splice(builder, graph, inputs, Builder.emit)), arguments

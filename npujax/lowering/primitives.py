@@ -1,0 +1,95 @@
+"""The IR's own ops, which the passes and the device insert."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npujax.graph import Type
+from npujax.lowering.registry import primitive
+from npujax.precision import compute_dtype, is_float
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """A conversion that rounds and wraps as torch's does."""
+    dtype = np.dtype(dtype)
+    if x.dtype == dtype:
+        return lax.convert_element_type(x, dtype)  # Still drops JAX's weak type.
+    if dtype.kind == "b":
+        return x != 0
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = x.real
+    if is_float(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
+        x = x.astype(jnp.int64)
+    return x.astype(compute_dtype(dtype)).astype(dtype)
+
+
+@primitive
+def convert(x: Array, *, out: Type) -> Array:
+    return cast(x, out.dtype)
+
+
+@primitive
+def round_hf32(x: Array, bits: int) -> Array:
+    """Keep `bits` mantissa bits, to nearest with ties away from zero."""
+    dropped = 23 - bits
+    word = lax.bitcast_convert_type(x, jnp.uint32)
+    rounded = (word + (1 << (dropped - 1))) >> dropped << dropped
+    return jnp.where(jnp.isnan(x), x, lax.bitcast_convert_type(rounded, jnp.float32))
+
+
+@primitive
+def zeros(*, out: Type) -> Array:
+    return jnp.zeros(out.shape, out.dtype)
+
+
+@primitive
+def unstack(x: Array) -> tuple[Array, ...]:
+    return tuple(lax.index_in_dim(x, i, keepdims=False) for i in range(len(x)))
+
+
+@primitive
+def broadcast(x: Array, *, out: Type) -> Array:
+    return jnp.broadcast_to(x, out.shape)
+
+
+@primitive
+def conjugate(x: Array) -> Array:
+    return jnp.conj(x)
+
+
+@primitive
+def negate(x: Array) -> Array:
+    return -x
+
+
+@primitive
+def reshape(x: Array, *, out: Type) -> Array:
+    return x.reshape(out.shape)
+
+
+@primitive
+def transpose(x: Array, order: tuple[int, ...]) -> Array:
+    return x.transpose(order)
+
+
+@primitive
+def pad(x: Array, *, out: Type) -> Array:
+    return jnp.pad(x, [(0, new - old) for old, new in zip(x.shape, out.shape)])
+
+
+@primitive
+def crop(x: Array, *, out: Type) -> Array:
+    return lax.slice(x, (0,) * x.ndim, out.shape)
+
+
+@primitive
+def zero_padding(x: Array, shape: tuple[int, ...], ragged: tuple[tuple[int, int, int], ...]) -> Array:
+    x = x.reshape(shape)
+    for outer, inner, length in ragged:
+        block, lane = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (outer, inner))
+        x = jnp.where(block * shape[inner] + lane < length, x, jnp.zeros_like(x))
+    return x

@@ -1,0 +1,137 @@
+"""Reading and writing a storage through sizes, strides and an offset.
+
+The storage's array has the shape of the tensor that last filled it, and `order` lists its axes from the
+outermost in memory to the innermost. The offset is a run-time argument.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npujax.graph import Type
+from npujax.lowering.registry import primitive
+
+Shape = tuple[int, ...]
+
+
+class Window(NamedTuple):
+    """How a view lies in a flat storage."""
+
+    shape: Shape
+    stride: Shape
+    frame: Shape | None
+    """A shape for the storage in which the view is a box, if there is one."""
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes that move through memory, outermost first."""
+        moving = [axis for axis, n in enumerate(self.shape) if n > 1 and self.stride[axis]]
+        return sorted(moving, key=lambda axis: -self.stride[axis])
+
+    @property
+    def box(self) -> Shape:
+        """The view's extent in the frame, whose first and last axes lie outside and inside all strides."""
+        return (*(self.shape[axis] for axis in self.axes), 1)
+
+    def __str__(self) -> str:
+        return f"size={list(self.shape)}, stride={list(self.stride)}"
+
+
+def window(shape: Shape, stride: Shape, offset: int, length: int) -> Window:
+    """Describe a view of a storage that is `length` elements long."""
+    view = Window(shape, stride, None)
+    pitches = [length, *(stride[axis] for axis in view.axes)]
+    if any(outer % inner for outer, inner in zip(pitches, pitches[1:])):  # noqa: RUF007
+        return view
+    frame = tuple(outer // inner for outer, inner in zip(pitches, [*pitches[1:], 1]))
+    corner = np.unravel_index(offset, frame)
+    fits = all(start + n <= limit for start, n, limit in zip(corner, view.box, frame))
+    return view._replace(frame=frame) if fits else view
+
+
+def _corner(view: Window, offset: Array) -> list[Array]:
+    """Where the box starts. Along an axis that it fills, that is known to be zero."""
+    assert view.frame is not None
+    pitches = [math.prod(view.frame[axis + 1 :]) for axis in range(len(view.frame))]
+    return [
+        jnp.int64(0) if n == limit else lax.rem(lax.div(offset, jnp.int64(pitch)), jnp.int64(limit))
+        for n, limit, pitch in zip(view.box, view.frame, pitches)
+    ]
+
+
+def _addresses(view: Window, offset: Array) -> Array:
+    sizes = view.box[:-1]
+    steps = (
+        lax.broadcasted_iota(jnp.int64, sizes, i) * view.stride[axis] for i, axis in enumerate(view.axes)
+    )
+    return sum(steps, offset)
+
+
+def _reinterpret(flat: Array, dtype: np.dtype) -> Array:
+    """The same bytes as another dtype, without those at the end that do not fill an element."""
+    if flat.dtype == dtype:
+        return flat
+    ratio = max(dtype.itemsize // flat.dtype.itemsize, 1)
+    flat = flat[: len(flat) - len(flat) % ratio]
+    if flat.dtype.kind == "c":
+        return _reinterpret(jnp.stack([flat.real, flat.imag], -1).ravel(), dtype)
+    if dtype.kind == "c":
+        parts = _reinterpret(flat, jnp.finfo(dtype).dtype).reshape(-1, 2)
+        return lax.complex(parts[:, 0], parts[:, 1])
+    return flat.view(jnp.uint8) != 0 if dtype.kind == "b" else flat.view(dtype)
+
+
+def _take(flat: Array, view: Window, offset: Array) -> Array:
+    """The view's elements, with its moving axes in memory order."""
+    if view.frame == view.box:
+        return flat
+    if view.frame is not None:
+        return lax.dynamic_slice(flat.reshape(view.frame), _corner(view, offset), view.box)
+    steps = [(view.shape[axis], view.stride[axis]) for axis in view.axes]
+    spans = [1 + sum((n - 1) * step for n, step in steps[i:]) for i in range(len(steps) + 1)]
+    if any(step < span for (_, step), span in zip(steps, spans[1:])):  # Rows overlap, as after `unfold`.
+        return flat.at[_addresses(view, offset)].get(mode="promise_in_bounds")
+    x = lax.dynamic_slice(flat, [offset], spans[:1])
+    for (n, step), span in zip(steps, spans[1:]):
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, n * step - x.shape[-1])])
+        x = x.reshape(*x.shape[:-1], n, step)[..., :span]
+    return x
+
+
+@primitive
+def view(base: Array, offset: Array, order: Shape, view: Window, *, out: Type) -> Array:
+    x = _take(_reinterpret(base.transpose(order).ravel(), out.dtype), view, offset)
+    x = x.reshape(view.box[:-1]).transpose(np.argsort(view.axes))
+    return lax.broadcast_in_dim(x, view.shape, sorted(view.axes))
+
+
+@primitive
+def update(base: Array, new: Array, offset: Array, order: Shape, view: Window) -> Array:
+    stored = base.transpose(order)
+    flat = _reinterpret(stored.ravel(), new.dtype)
+    new = new[tuple(slice(None) if axis in view.axes else 0 for axis in range(new.ndim))]
+    new = new.transpose(np.argsort(np.argsort(view.axes)))
+    if view.frame is not None:
+        flat = lax.dynamic_update_slice(
+            flat.reshape(view.frame), new.reshape(view.box), _corner(view, offset)
+        )
+    else:
+        flat = flat.at[_addresses(view, offset)].set(new, mode="promise_in_bounds")
+    flat = _reinterpret(flat.ravel(), base.dtype)
+    if len(flat) < base.size:
+        flat = jnp.concatenate([flat, stored.ravel()[len(flat) :]])
+    return flat.reshape(stored.shape).transpose(np.argsort(order))
+
+
+@primitive
+def resize(base: Array, order: Shape, *, out: Type) -> Array:
+    """The storage's bytes as a flat array of another length or dtype, cut or filled up with zeros."""
+    flat = base.transpose(order).ravel()
+    length = -(-out.nbytes // base.dtype.itemsize)
+    flat = jnp.pad(flat[:length], (0, max(length - len(flat), 0)))
+    return _reinterpret(flat, out.dtype)[: out.size]

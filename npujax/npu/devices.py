@@ -1,0 +1,83 @@
+"""Which devices there are, and which one is current."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from npujax import settings
+from npujax.device import bootstrap
+
+
+def is_available() -> bool:
+    return True
+
+
+def init() -> None:
+    """Load JAX and the kernels. The first npu tensor does so too."""
+    bootstrap.load()
+
+
+def is_initialized() -> bool:
+    return bootstrap.is_loaded()
+
+
+def device_count() -> int:
+    return 1
+
+
+def current_device() -> int:
+    return 0
+
+
+def index_of(device: Any) -> int:
+    """The index that an int, a string or a `torch.device` names. None is the current device."""
+    if isinstance(device, str | torch.device):
+        if torch.device(device).type != "npu":
+            raise ValueError(f"Expected an npu device, but got: {device}")
+        device = torch.device(device).index
+    if device is None:
+        return current_device()
+    if not isinstance(device, int):
+        raise TypeError(f"Expected an npu device or its index, but got: {device!r}")
+    if not 0 <= device < device_count():
+        raise RuntimeError(f"Invalid device index npu:{device}: the number of devices is {device_count()}")
+    return device
+
+
+def set_device(device: Any) -> None:
+    index_of(device)
+
+
+class device:
+    """Makes a device current for a `with` block. A negative index changes nothing."""
+
+    def __init__(self, device: Any) -> None:
+        self.idx = device if isinstance(device, int) and device < 0 else index_of(device)
+
+    def __enter__(self) -> None:
+        self._before = current_device()
+        if self.idx >= 0:
+            set_device(self.idx)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._before)
+
+
+def get_device_name(device_name: Any = None) -> str:
+    index_of(device_name)
+    return settings.current().chip.name
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def synchronize(device: Any = None) -> None:
+    """Run what is pending, wait for it, and raise its first error."""
+    index_of(device)
+    if is_initialized():
+        from npujax.runtime.stream import stream
+
+        stream.synchronize()

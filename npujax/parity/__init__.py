@@ -1,0 +1,1 @@
+"""Comparing the npu with the CPU."""

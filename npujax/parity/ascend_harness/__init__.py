@@ -1,0 +1,1 @@
+"""The test harness that Ascend's suites import as `torch_npu.testing`."""

@@ -1,0 +1,115 @@
+"""From the kind of an op and the types of one call, to the casts that surround its lowering."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from npujax.graph import Type
+
+FLOAT32 = np.dtype(np.float32)
+_HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+
+
+class Precision(enum.Enum):
+    """The kinds of op. All but EXACT compute fp16 and bf16 in fp32, and round once, at the result."""
+
+    EXACT = enum.auto()
+    """Moves data or works on bits: tensors arrive as they are."""
+    WIDEN = enum.auto()
+    """Tensors keep their own dtypes, but for the widening."""
+    PROMOTE = enum.auto()
+    """Operands are first cast to the result's dtype, as in torch's type promotion."""
+    SCALE = enum.auto()
+    """PROMOTE, but a 0-d second factor or divisor is not rounded to half: `x * 0.1` on torch CPU."""
+    COMPARE = enum.auto()
+    """PROMOTE, to the operands' common dtype."""
+    MATMUL = enum.auto()
+    """WIDEN, on the cube unit."""
+    CONV = enum.auto()
+    """WIDEN, on the cube unit, which has a separate switch for convolutions."""
+
+
+class HF32(NamedTuple):
+    """Rounding of fp32 to this many mantissa bits."""
+
+    bits: int
+
+
+Step = np.dtype | HF32
+
+
+class Policy(NamedTuple):
+    operands: tuple[tuple[Step, ...], ...]
+    """What each operand passes through on its way into the lowering."""
+    results: tuple[np.dtype, ...]
+    """The dtypes that the lowering computes its results in."""
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype in _HALVES
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in dtype.name
+
+
+def compute_dtype(dtype: np.dtype) -> np.dtype:
+    return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def _changes(start: np.dtype, steps: Sequence[Step]) -> tuple[Step, ...]:
+    """The steps that do something."""
+    kept = []
+    for step in steps:
+        if isinstance(step, HF32) or step != start:
+            kept.append(step)
+        start = start if isinstance(step, HF32) else step
+    return tuple(kept)
+
+
+def resolve(
+    kind: Precision,
+    operands: Sequence[tuple[str, Type]],
+    results: Sequence[Type],
+    *,
+    common: np.dtype,
+    keep: Sequence[str] = (),
+    cube: Sequence[Step] = (),
+) -> Policy:
+    """The policy of one call.
+
+    `operands` carry their parameters' names, and those in `keep` are left alone. `common` is the dtype that
+    they promote to. `cube` is what the cube unit does to an fp32 factor under the current settings.
+    """
+    wide = common if kind is Precision.EXACT else compute_dtype(common)
+
+    def steps(name: str, type_: Type) -> Sequence[Step]:
+        if name in keep:
+            return ()
+        if kind is Precision.SCALE and name == "other" and not type_.shape:
+            return (wide,)
+        if type_.host and name not in ("self", "other"):  # A coefficient, such as alpha.
+            return (wide,)
+        if type_.host or kind in (Precision.PROMOTE, Precision.SCALE, Precision.COMPARE):
+            return (common, wide)
+        if kind is Precision.EXACT:
+            return ()
+        if type_.dtype == FLOAT32 and name not in _addends(operands):
+            return cube
+        return (compute_dtype(type_.dtype),)
+
+    return Policy(
+        tuple(_changes(type_.dtype, steps(name, type_)) for name, type_ in operands),
+        tuple(t.dtype if kind is Precision.EXACT else compute_dtype(t.dtype) for t in results),
+    )
+
+
+def _addends(operands: Sequence[tuple[str, Type]]) -> tuple[str, ...]:
+    """The operands of a cube op that are added to the product, and so are not rounded as its factors are."""
+    tensors = [name for name, type_ in operands if not type_.host]
+    return ("bias", "self") if len(tensors) > 2 else ("bias",)

@@ -1,0 +1,1 @@
+"""Runs graphs: the passes, compilation, the cache of programs, execution and the counters."""

@@ -1,0 +1,121 @@
+"""From a recorded graph to an XLA executable."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npujax import graph as ir
+from npujax.formats import passes as layout
+from npujax.graph import Graph
+from npujax.lowering.checks import Check, Flag
+from npujax.lowering.kernel import kernel, tracing
+from npujax.precision import apply_policies
+from npujax.runtime import xla
+from npujax.runtime.metrics import counters
+
+MAX_PROGRAMS = 1024
+
+LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
+
+XLA_OPTIONS = {
+    # Otherwise XLA may drop a rounding to half that is followed by a widening.
+    "xla_allow_excess_precision": False,
+}
+
+
+def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
+    """The graph after each pass."""
+    graph = ir.prune(ir.inline(graph))
+    yield "inline", graph
+    has_layouts = any(type_.layout is not None for type_ in graph.types())
+    passes: list[Callable[[Graph], Graph]] = [*(LAYOUT_PASSES if has_layouts else ()), apply_policies]
+    for run in passes:
+        graph = run(graph)
+        yield run.__name__, graph
+
+
+class Lowered:
+    """A graph, past the passes, as a JAX function that returns its outputs and the flags of its checks.
+
+    Tracing it also finds which checks each output depends on. A `guard` node, which the device puts on an
+    in-place write, picks the old value if a check behind the new one fails, and so depends on none of them.
+    """
+
+    def __init__(self, graph: Graph, donated: Sequence[int] = ()) -> None:
+        *_, (_, self.graph) = stages(graph)
+        self.checks: list[tuple[str, Check]] = []
+        self.depends: list[frozenset[int]] = []
+        placement = jax.sharding.SingleDeviceSharding(xla.device())
+        inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
+        with tracing():
+            jitted = jax.jit(self.program, donate_argnums=donated, keep_unused=True, out_shardings=placement)
+            self.stablehlo = jitted.lower(*inputs)
+
+    def program(self, *inputs: Array) -> tuple[list[Array], Array | None]:
+        values = list(inputs)
+        flags: list[Flag] = []
+        depends: list[frozenset[int]] = [frozenset()] * len(values)
+
+        @functools.cache
+        def failed(checks: frozenset[int]) -> Array:
+            return functools.reduce(jnp.logical_or, [flags[i][0] for i in sorted(checks)], jnp.bool_(False))
+
+        for op, args in self.graph.nodes:
+            if op.name == "guard":
+                old, new = args
+                values.append(jnp.where(failed(depends[new]), values[old], values[new]))
+                depends.append(depends[old])
+                continue
+            compiled = kernel(op)
+            results, raised = compiled.apply(*[values[arg] for arg in args])
+            own = frozenset(range(len(flags), len(flags) + len(raised)))
+            values += results
+            depends += [own.union(*(depends[arg] for arg in args))] * len(results)
+            flags += raised
+            self.checks += [(op.name, check) for check in compiled.checks]
+        self.depends = [depends[output] for output in self.graph.outputs]
+        report = jnp.array([(flag.astype(jnp.int64), quoted) for flag, quoted in flags]) if flags else None
+        return [values[output] for output in self.graph.outputs], report
+
+
+class Program:
+    def __init__(self, graph: Graph, donated: tuple[int, ...]) -> None:
+        packed, self._arguments = ir.pack_scalars(graph)
+        arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
+        lowered = Lowered(packed, [position for position, i in enumerate(arrays) if i in donated])
+        self._checks, self._depends = lowered.checks, lowered.depends
+        with tracing():
+            self._executable = lowered.stablehlo.compile(XLA_OPTIONS)  # type: ignore[arg-type]
+        counters.compiles += 1
+        if (use := self._executable.memory_analysis()) is not None:
+            total = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+            xla.check_fits(f"a program of {len(graph.nodes)} ops", total - use.alias_size_in_bytes)
+
+    def __call__(self, data: Sequence[Any]) -> tuple[list[Array], dict[int, Exception], Exception | None]:
+        """The outputs, the error that spoils each spoilt one, and the first error of the run."""
+        with jax.enable_x64(True):
+            outputs, report = self._executable(*self._arguments(data))
+        counters.executions += 1
+        if report is None or not (report := np.asarray(report))[:, 0].any():
+            return outputs, {}, None
+        errors = {
+            i: check.error(f"{name.removesuffix('.default')}: {check.message.format(quoted)}")
+            for i, ((name, check), (failed, quoted)) in enumerate(zip(self._checks, report))
+            if failed
+        }
+        causes = (checks & errors.keys() for checks in self._depends)
+        return (
+            outputs,
+            {i: errors[min(cause)] for i, cause in enumerate(causes) if cause},
+            errors[min(errors)],
+        )
+
+
+compiled = functools.lru_cache(maxsize=MAX_PROGRAMS)(Program)

@@ -1,0 +1,25 @@
+"""Counters of what the device has done."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Metrics:
+    compiles: int = 0
+    """XLA programs built."""
+    executions: int = 0
+    """XLA programs run."""
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    """Calls that ran on torch's CPU kernels, by op name."""
+
+
+counters = Metrics()
+
+
+def metrics() -> Metrics:
+    """A snapshot of the counters since the process began. Taking it runs nothing."""
+    return copy.deepcopy(counters)

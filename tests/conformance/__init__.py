@@ -1,0 +1,1 @@
+"""PyTorch's OpInfo database as a judge of the device."""

@@ -1,0 +1,189 @@
+"""Judging one OpInfo entry: forward in each dtype, with its variants, then gradients and error inputs."""
+
+import random
+import tomllib
+import warnings
+from pathlib import Path
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import npujax
+from conformance.gauge import CANONICAL, UNSPECIFIED
+from parity import assert_close, gradients, to_cpu
+
+DTYPES = ("float32", "int64", "bool", "float16", "bfloat16")
+CHECKS = (*DTYPES, "grad", "errors")
+VARIANT_SAMPLES = 2
+"""How many samples also run non-contiguous, with `out=` and in place."""
+
+OPS = {op.full_name: op for op in op_db}
+KNOWN = {
+    (name, check): reason
+    for path in Path(__file__).with_name("known").glob("*.toml")
+    for name, entry in tomllib.loads(path.read_text()).items()
+    for checks, reason in entry.items()
+    for check in checks.split()
+}
+"""The strict expected failures."""
+
+
+def copied(tree, device):
+    """Fresh copies that keep their strides, offsets and aliasing."""
+    storages = {}
+
+    def move(x):
+        if isinstance(x, str | torch.device) and str(x) == "cpu":
+            return device
+        if not isinstance(x, torch.Tensor) or x.is_meta:
+            return x
+        if x.layout is not torch.strided:
+            return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
+        key = (x.untyped_storage()._cdata, x.dtype)
+        if key not in storages:
+            whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+            fills = x.is_contiguous() and x.numel() == whole.numel()
+            storages[key] = (whole.view(x.shape) if fills else whole).to(device, copy=True)
+        view = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
+        return (view.conj() if x.is_conj() else view).detach().requires_grad_(x.requires_grad)
+
+    return tree_map(move, tree, is_leaf=lambda x: isinstance(x, torch.Size))
+
+
+def arguments(op, sample, device):
+    args, kwargs = copied(((sample.input, *sample.args), sample.kwargs), device)
+    if op.name == "tensor_split":  # torch wants these indices on the CPU.
+        args = (args[0], *sample.args)
+    if op.is_factory_function:
+        kwargs["device"] = device
+    return args, kwargs
+
+
+def forward(op, sample, device):
+    args, kwargs = arguments(op, sample, device)
+    return op(*args, **kwargs)
+
+
+def noncontiguous(op, sample, device):
+    return forward(op, sample.noncontiguous(), device)
+
+
+def with_out(op, sample, device):
+    args, kwargs = arguments(op, sample, device)
+    out = tree_map(lambda t: torch.empty(0, dtype=t.dtype, device=device), forward(op, sample, "cpu"))
+    op(*args, **kwargs, out=out)
+    return out
+
+
+def in_place(op, sample, device):
+    args, kwargs = arguments(op, sample, device)
+    op.inplace_variant(*args, **kwargs)
+    return args[0]
+
+
+def backward(op, sample, device):
+    args, kwargs = arguments(op, sample, device)
+    return gradients(sample.output_process_fn_grad(op(*args, **kwargs)), (args, kwargs))
+
+
+def widened(sample):
+    def widen(x):
+        half = getattr(x, "dtype", x) in (torch.float16, torch.bfloat16)
+        return x if not half else x.float() if isinstance(x, torch.Tensor) else torch.float32
+
+    return sample.transform(widen)
+
+
+def is_random(op, sample):
+    return op.name in UNSPECIFIED or any(sample.kwargs.get(key) for key in ("dropout_p",))
+
+
+def compare(op, way, sample, actual, expected):
+    def canonical(results):
+        results = to_cpu(results)
+        if is_random(op, sample):
+            return tree_map_only(torch.Tensor, lambda t: (tuple(t.shape), t.dtype), results)
+        return (
+            CANONICAL[op.name](results, sample) if op.name in CANONICAL and way is not backward else results
+        )
+
+    try:
+        assert_close(canonical(actual), canonical(expected))
+    except AssertionError:
+        if not any(
+            getattr(t, "dtype", None) in (torch.float16, torch.bfloat16) for t in tree_leaves(sample.input)
+        ):
+            raise
+        # Some CPU kernels round to half on the way. The same op in fp32, rounded once, is the better reference.
+        precise = tree_map(lambda p, e: p.to(e.dtype), way(op, widened(sample), "cpu"), expected)
+        assert_close(canonical(actual), canonical(precise))
+
+
+def chosen(items, limit):
+    items = list(items)
+    random.Random(0).shuffle(items)
+    return items[:limit]
+
+
+def check_samples(op, check, limit):
+    dtype = torch.float32 if check == "grad" else getattr(torch, check)
+    supported = op.supported_backward_dtypes("cpu") if check == "grad" else op.supported_dtypes("cpu")
+    if dtype not in supported:
+        return False
+    runs = []
+    for number, sample in enumerate(
+        chosen(op.sample_inputs("cpu", dtype, requires_grad=check == "grad"), limit)
+    ):
+        ways = [backward if check == "grad" else forward]
+        if check != "grad" and number < VARIANT_SAMPLES:
+            ways += [noncontiguous, *[with_out] * op.supports_out, *[in_place] * bool(op.inplace_variant)]
+        for way in ways:
+            try:
+                expected = way(op, sample, "cpu")
+            except Exception:
+                continue  # The CPU gives no reference for this call.
+            runs.append((way, sample, expected))
+
+    def explained(step, way, sample, *rest):
+        try:
+            return step(*rest)
+        except Exception as error:
+            error.add_note(f"[{way.__name__}] {sample.summary()}")
+            raise
+
+    # Recording all calls before the first read makes them one program, and one compile.
+    results = [explained(way, way, sample, op, sample, "npu") for way, sample, _ in runs]
+    for (way, sample, expected), actual in zip(runs, results):
+        explained(compare, way, sample, op, way, sample, actual, expected)
+    return bool(runs)
+
+
+def error_of(op, sample, device):
+    try:
+        to_cpu(forward(op, sample, device))
+        torch.npu.synchronize()
+    except Exception as error:
+        return error
+    return None
+
+
+def check_errors(op):
+    cases = list(op.error_inputs("cpu")) if op.error_inputs_func else []
+    wrong = []
+    for case in cases:
+        expected = error_of(op, case.sample_input, "cpu")
+        if isinstance(expected, case.error_type):
+            actual = error_of(op, case.sample_input, "npu")
+            if not isinstance(actual, case.error_type):
+                wrong.append(f"expected {expected!r:.130}, got {actual!r:.130}")
+    assert not wrong, f"{len(wrong)} of {len(cases)}: " + "\n".join(wrong[:3])
+    return bool(cases)
+
+
+def run_check(name, check, limit=None):
+    """Raises on a mismatch. Returns whether there was anything to check."""
+    op = OPS[name]
+    with npujax.configure(chip="ideal", fallback="allow"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return check_errors(op) if check == "errors" else check_samples(op, check, limit)

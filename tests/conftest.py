@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import npujax
+from npujax import settings
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    """Each test starts seeded, on the default chip in graph mode, with fallbacks forbidden."""
+    torch.manual_seed(0)
+    with settings.Change(**vars(settings.Settings(fallback="error"))):
+        yield
+        torch.npu.synchronize()
+
+
+@pytest.fixture
+def ideal():
+    with npujax.configure(chip="ideal"):
+        yield
+
+
+@pytest.fixture(params=["graph", "eager"])
+def mode(request):
+    with npujax.configure(mode=request.param):
+        yield request.param
