@@ -1,23 +1,123 @@
-"""Gathers and scatters."""
+"""Reading by index tensors. `scatter.py` has the writing."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from npujax.lowering.checks import in_bounds
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
+Place = tuple[Array | slice, ...]
+"""An index in numpy's sense, whose arrays have been checked and are not negative."""
 
-@lowering("index_select", precision=Precision.EXACT)
+CHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+"""Options of `x.at[place]`. XLA never leaves the array, and a failed check voids the result."""
+
+EVERYTHING = slice(None)
+
+
+def axis_of(dim: int, ndim: int) -> int:
+    ndim = max(ndim, 1)
+    if not -ndim <= dim < ndim:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})"
+        )
+    return dim % ndim
+
+
+def expect_indices(op: str, index: Array, error: type[Exception] = RuntimeError) -> None:
+    if index.dtype not in (np.int32, np.int64):
+        raise error(f"{op}(): Expected dtype int32 or int64 for index, but got {index.dtype}")
+
+
+def fetch(x: Array, place: Place) -> Array:
+    """JAX refuses to index an empty axis, where torch only refuses each index."""
+    if not x.size:
+        x = jnp.zeros(
+            [n if isinstance(i, slice) else max(n, 1) for n, i in zip(x.shape, _padded(place, x))], x.dtype
+        )
+    return x.at[place].get(**CHECKED)
+
+
+def _padded(place: Place, x: Array) -> Place:
+    return (*place, *[EVERYTHING] * (x.ndim - len(place)))
+
+
+def slices(x: Array, dim: int, index: Array, **options: Any) -> Place:
+    """Whole slices along one axis, as `index_select` means them."""
+    axis = axis_of(dim, x.ndim)
+    if index.ndim > 1:
+        raise IndexError(f"Index is supposed to be a vector, but has size {list(index.shape)}")
+    return (*[EVERYTHING] * axis, in_bounds(index.ravel(), x.shape[axis], axis, **options))
+
+
+def elements(x: Array, dim: int, index: Array) -> Place:
+    """One element for each of `index`, as `gather` means them."""
+    axis = axis_of(dim, x.ndim)
+    grid = list(jnp.indices(index.shape, jnp.int64, sparse=True))
+    grid[axis] = in_bounds(index, x.shape[axis], axis, error=RuntimeError)
+    return tuple(grid)
+
+
+def flat_elements(op: str, x: Array, index: Array) -> Place:
+    expect_indices(op, index)
+    if index.size and not x.size:
+        raise IndexError(f"{op}(): tried to index an empty tensor")
+    return (in_bounds(index, x.size, 0, wrap=True),)
+
+
+def advanced(x: Array, indices: Sequence[Array | None]) -> Place:
+    """What `x[i, :, j]` means."""
+    shapes = [index.shape for index in indices if index is not None]
+    try:
+        count = math.prod(np.broadcast_shapes(*shapes))
+    except ValueError:
+        listed = ", ".join(str(list(shape)) for shape in shapes)
+        raise IndexError(
+            f"shape mismatch: indexing tensors could not be broadcast together with shapes {listed}"
+        ) from None
+
+    def checked(axis: int, index: Array) -> Array:
+        if count and not x.shape[axis]:
+            raise IndexError("index is out of bounds for dimension with size 0")
+        return in_bounds(index, x.shape[axis], axis, wrap=True) if count else index
+
+    return tuple(EVERYTHING if index is None else checked(axis, index) for axis, index in enumerate(indices))
+
+
+@lowering("npujax::index", precision=Precision.EXACT, meta=False)
+def index(x: Array, indices: Sequence[Array | None]) -> Array:
+    return fetch(x, advanced(x, indices))
+
+
+@lowering("index_select", precision=Precision.EXACT, meta=False)
 def index_select(x: Array, dim: int, index: Array) -> Array:
-    x = jnp.atleast_1d(x)
-    return jnp.take(x, in_bounds(index.ravel(), x.shape[dim], dim), dim, mode="clip")
+    expect_indices("index_select", index)
+    rows = jnp.atleast_1d(x)
+    # The CPU has a kernel of its own for the second axis, with another exception.
+    place = slices(rows, dim, index, error=RuntimeError if axis_of(dim, x.ndim) == 1 else IndexError)
+    if not x.ndim and index.size != 1:
+        raise RuntimeError(
+            f"index_select(): Index to scalar can have only 1 value, got {index.size} value(s)"
+        )
+    if index.size and not rows.shape[dim]:
+        raise RuntimeError("index_select(): self indexing axis dim should be positive")
+    return fetch(rows, place) if x.ndim else x
 
 
 @lowering("gather", precision=Precision.EXACT)
 def gather(x: Array, dim: int, index: Array) -> Array:
     x, index = jnp.atleast_1d(x, index)
-    x = x[tuple(slice(None if axis == dim % x.ndim else n) for axis, n in enumerate(index.shape))]
-    return jnp.take_along_axis(x, in_bounds(index, x.shape[dim], dim, error=RuntimeError), dim, mode="clip")
+    return fetch(x, elements(x, dim, index))
+
+
+@lowering("take", precision=Precision.EXACT, meta=False)
+def take(x: Array, index: Array) -> Array:
+    return fetch(x.ravel(), flat_elements("take", x, index))

@@ -43,7 +43,9 @@ def _progression(op: OpOverload, start: float, end: float, step: float, dtype: t
         raise RuntimeError(f"{op.name()}: invalid size, possible overflow?")
     if op._opname == "range":
         length = int((end - start) / step) + 1
-    elif dtype is torch.int64 and int(step):
+    elif dtype is torch.int64:
+        if not int(step):
+            raise ValueError(f"{op.name()}: step must be nonzero")
         length = len(range(int(start), int(end), int(step)))
     else:
         length = math.ceil((end - start) / step)
