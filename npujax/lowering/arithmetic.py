@@ -1,4 +1,4 @@
-"""Pointwise arithmetic, comparison and selection."""
+"""Pointwise arithmetic on two or three operands."""
 
 from __future__ import annotations
 
@@ -7,21 +7,44 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from npujax.graph import Type
 from npujax.lowering.checks import require
+from npujax.lowering.domains import on_floats, on_inexact, on_integers, on_reals
+from npujax.lowering.primitives import cast
 from npujax.lowering.registry import pointwise
 from npujax.precision import Precision
 
 Number = Array | float
 """A Scalar: an array if the caller gave it, and the schema's default if not."""
 
+SIMPLE_EXPONENTS = (0, 1, 2, 3, -1, -2, 0.5, -0.5)
+"""The powers that are products or roots, and are computed as such."""
+
 
 def scaled(x: Array, factor: Number) -> Array:
     return x if isinstance(factor, int) and factor == 1 else x * factor
 
 
+def _is_integer(x: Array) -> bool:
+    return x.dtype.kind in "iu"
+
+
+def _divisor(y: Array) -> Array:
+    if _is_integer(y):
+        require(y != 0, RuntimeError, "ZeroDivisionError")
+    return y
+
+
 @pointwise("add.Tensor")
 def add(x: Array, y: Array, *, alpha: Number) -> Array:
     return x + scaled(y, alpha)
+
+
+@pointwise("_add_relu", meta=False)
+@on_reals
+def add_relu(x: Array, y: Array, factor: Number = 1, *, alpha: Number = 1) -> Array:
+    """The schema's `alpha` is positional in the Scalar overload, and a keyword in the other."""
+    return jnp.maximum(add(x, scaled(y, factor), alpha=alpha), 0)
 
 
 @pointwise("sub.Tensor")
@@ -34,14 +57,44 @@ def mul(x: Array, y: Array) -> Array:
     return x * y
 
 
+@on_reals
+def _rounded_quotient(x: Array, y: Array, rounding_mode: str) -> Array:
+    x, y = jnp.broadcast_arrays(x, _divisor(y))
+    if _is_integer(x):
+        return x // y if rounding_mode == "floor" else lax.div(x, y)
+    if rounding_mode == "trunc":
+        return jnp.trunc(x / y)
+    # As in Python, this is not floor(x / y): the quotient may have been rounded up to an integer.
+    return jnp.where(y == 0, x / y, jnp.copysign(x // y, x / y))
+
+
 @pointwise("div.Tensor", "div.Tensor_mode", precision=Precision.SCALE)
 def div(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        require(y != 0, RuntimeError, "ZeroDivisionError")
-        return x // y if rounding_mode == "floor" else lax.div(*jnp.broadcast_arrays(x, y))
-    if rounding_mode == "floor":
-        return jnp.where(y == 0, x / y, x // y)
-    return x / y if rounding_mode is None else jnp.trunc(x / y)
+    return x / y if rounding_mode is None else _rounded_quotient(x, y, rounding_mode)
+
+
+@pointwise("remainder")
+@on_reals
+def remainder(x: Array, y: Array) -> Array:
+    return jnp.remainder(x, _divisor(y))
+
+
+@pointwise("fmod")
+@on_reals
+def fmod(x: Array, y: Array) -> Array:
+    return jnp.fmod(x, _divisor(y))
+
+
+@pointwise("gcd")
+@on_integers
+def gcd(x: Array, y: Array) -> Array:
+    return jnp.gcd(x, y)
+
+
+@pointwise("lcm")
+@on_integers
+def lcm(x: Array, y: Array) -> Array:
+    return jnp.abs(x // jnp.maximum(gcd(x, y), 1) * y)
 
 
 @pointwise("addcmul")
@@ -55,30 +108,88 @@ def addcdiv(x: Array, a: Array, b: Array, *, value: Number) -> Array:
 
 
 @pointwise("lerp")
+@on_inexact
 def lerp(start: Array, end: Array, weight: Array) -> Array:
-    return jnp.where(
-        jnp.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight)
-    )
+    """Measured from the nearer end, so that weights of 0 and 1 give the ends exactly."""
+    early = jnp.abs(weight) < 0.5
+    return jnp.where(early, start, end) + jnp.where(early, weight, weight - 1) * (end - start)
+
+
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring, over all of the exponent's bits: XLA's own reads six, so overflow would wrap differently."""
+
+    def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        product, square, bits = state
+        return jnp.where(bits & 1, product * square, product), square * square, bits >> 1
+
+    power = lax.fori_loop(0, 8 * base.dtype.itemsize, step, (jnp.ones_like(base), base, exponent))[0]
+    return jnp.where((exponent < 0) & (jnp.abs(base) != 1), 0, power)
+
+
+@pointwise("pow.Tensor_Tensor", "pow.Scalar")
+def power(base: Array, exponent: Array) -> Array:
+    return (_integer_power if _is_integer(base) else lax.pow)(*jnp.broadcast_arrays(base, exponent))
 
 
 @pointwise("pow.Tensor_Scalar", static=("exponent",))
-def pow_scalar(x: Array, exponent: Any) -> Array:
+def constant_power(x: Array, exponent: Any) -> Array:
+    if exponent in (0, 1):
+        return x if exponent else jnp.ones_like(x)
     if exponent in (0.5, -0.5):
-        return lax.sqrt(x) if exponent > 0 else lax.rsqrt(x)
-    return x ** (int(exponent) if exponent in (0, 1, 2, 3, -1, -2) else exponent)
+        return lax.sqrt(x) if exponent == 0.5 else lax.rsqrt(x)
+    if exponent in SIMPLE_EXPONENTS or _is_integer(x):
+        return lax.integer_pow(x, int(exponent.real))
+    return power(x, jnp.asarray(exponent, x.dtype))
 
 
-@pointwise("clamp")
-def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
-    return jnp.clip(x, low, high)
+@pointwise("ldexp", precision=Precision.WIDEN)
+def ldexp(x: Array, exponent: Array, *, out: Type) -> Array:
+    x = cast(x, out.dtype)
+    if _is_integer(exponent) and x.dtype.kind == "f":  # The product may fit where the power does not.
+        return jnp.ldexp(x, exponent)
+    return x * power(jnp.asarray(2, x.dtype), cast(exponent, x.dtype))
 
 
-@pointwise("where.self", keep=("condition",))
-def where(condition: Array, x: Array, y: Array) -> Array:
-    return jnp.where(condition, x, y)
+@pointwise("nextafter", precision=Precision.EXACT)
+def nextafter(x: Array, towards: Array, *, out: Type) -> Array:
+    return lax.nextafter(*jnp.broadcast_arrays(cast(x, out.dtype), cast(towards, out.dtype)))
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    pointwise(_name, precision=Precision.COMPARE)(
-        lambda x, y, *, _compare=f"__{_name}__": getattr(x, _compare)(y)
-    )
+@pointwise("copysign")
+@on_floats
+def copysign(x: Array, y: Array) -> Array:
+    return jnp.copysign(x, y)
+
+
+@pointwise("hypot")
+@on_floats
+def hypot(x: Array, y: Array) -> Array:
+    return jnp.hypot(x, y)
+
+
+@pointwise("atan2")
+@on_floats
+def atan2(y: Array, x: Array) -> Array:
+    return jnp.arctan2(y, x)
+
+
+@pointwise("logaddexp")
+@on_inexact
+def logaddexp(x: Array, y: Array) -> Array:
+    return jnp.logaddexp(x, y)
+
+
+@pointwise("logaddexp2")
+@on_floats
+def logaddexp2(x: Array, y: Array) -> Array:
+    return jnp.logaddexp2(x, y)
+
+
+@pointwise("complex", precision=Precision.WIDEN)
+def complex_(real: Array, imag: Array) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(real, imag))
+
+
+@pointwise("polar", precision=Precision.WIDEN)
+def polar(radius: Array, angle: Array) -> Array:
+    return lax.complex(radius * lax.cos(angle), radius * lax.sin(angle))
