@@ -1,13 +1,16 @@
-"""Reductions."""
+"""Reductions. XLA adds long runs as a tree, so a plain fp32 sum is as accurate as torch's cascade."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from npujax.graph import Type
+from npujax.lowering.primitives import cast
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -20,22 +23,84 @@ def axes(x: Array, dims: Dims) -> tuple[int, ...]:
     return tuple(dim % x.ndim for dim in dims) if dims and x.ndim else tuple(range(x.ndim))
 
 
+def axis_of(x: Array, dim: int) -> int:
+    """A checked `dim`, as an axis of `jnp.atleast_1d(x)`."""
+    rank = max(x.ndim, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
+        )
+    return dim % rank
+
+
+def divide(x: Array, constant: Any) -> Array:
+    """A true division. XLA would multiply by the reciprocal, and the mean of 41 ones would not be 1."""
+    return x / lax.optimization_barrier(jnp.asarray(constant, x.real.dtype))
+
+
+def ordered(x: Array) -> Array:
+    """The operand of an op that compares elements. JAX would order complex numbers, which torch refuses."""
+    if jnp.iscomplexobj(x):
+        raise NotImplementedError(f"{x.dtype} values have no order, so they cannot be compared or sorted")
+    return x
+
+
+def _count(x: Array, dims: Dims) -> int:
+    return math.prod(x.shape[axis] for axis in axes(x, dims))
+
+
 @lowering("sum.dim_IntList", precision=Precision.PROMOTE)
 def sum_(x: Array, dims: Dims, keepdim: bool) -> Array:
     return x.sum(axes(x, dims))
 
 
-@lowering("mean.dim", precision=Precision.PROMOTE)
-def mean(x: Array, dims: Dims, keepdim: bool) -> Array:
-    return x.mean(axes(x, dims))
+@lowering("nansum")
+def nansum(x: Array, dims: Dims, keepdim: bool, *, out: Type) -> Array:
+    return cast(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), out.dtype).sum(axes(x, dims))
+
+
+@lowering("prod", precision=Precision.PROMOTE)
+def prod(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return x.prod(axes(x, dim))
+
+
+@lowering("mean", precision=Precision.PROMOTE)
+def mean(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return divide(x.sum(axes(x, dims), keepdims=True), _count(x, dims))
+
+
+@lowering("trace", precision=Precision.PROMOTE)
+def trace(x: Array) -> Array:
+    return jnp.diagonal(x).sum()
+
+
+@lowering("logsumexp", precision=Precision.PROMOTE)
+def logsumexp(x: Array, dims: Dims, keepdim: bool) -> Array:
+    peak = x.real.max(axes(x, dims), keepdims=True, initial=-jnp.inf)
+    peak = jnp.where(jnp.isinf(peak), 0, peak)
+    return jnp.log(jnp.exp(x - peak).sum(axes(x, dims), keepdims=True)) + peak
+
+
+def _squared(x: Array) -> Array:
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x * x
 
 
 @lowering("var_mean.correction", static=("correction",))
 def var_mean(x: Array, dims: Dims, *, correction: float | None) -> tuple[Array, Array]:
-    over = axes(x, dims)
-    centre = x.mean(over, keepdims=True)
-    freedom = math.prod(x.shape[axis] for axis in over) - (1 if correction is None else correction)
-    return jnp.square(jnp.abs(x - centre)).sum(over) / max(freedom, 0), centre
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        raise RuntimeError(f"std and var only support floating point and complex dtypes, not {x.dtype}")
+    over, count, centre = axes(x, dims), _count(x, dims), mean(x, dims)
+    deviation = x - centre
+    # The second term takes out the rounding error of the mean, so that equal values have no variance.
+    spread = _squared(deviation).sum(over) - divide(_squared(deviation.sum(over)), max(count, 1))
+    freedom = count - (1 if correction is None else correction)
+    return divide(jnp.maximum(spread, 0), max(freedom, 0)), centre
+
+
+@lowering("std_mean.correction", static=("correction",))
+def std_mean(x: Array, dims: Dims, *, correction: float | None) -> tuple[Array, Array]:
+    variance, centre = var_mean(x, dims, correction=correction)
+    return jnp.sqrt(variance), centre
 
 
 @lowering("var.correction", static=("correction",))
@@ -43,6 +108,103 @@ def var(x: Array, dims: Dims, *, correction: float | None) -> Array:
     return var_mean(x, dims, correction=correction)[0]
 
 
+@lowering("std.correction", static=("correction",))
+def std(x: Array, dims: Dims, *, correction: float | None) -> Array:
+    return std_mean(x, dims, correction=correction)[0]
+
+
+def _candidates(x: Array) -> Array:
+    if not x.size:
+        raise RuntimeError("Expected reduction dim to be specified for input.numel() == 0")
+    return ordered(x)
+
+
+@lowering("amax", "max.default")
+def amax(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _candidates(x).max(axes(x, dims))
+
+
+@lowering("amin", "min.default")
+def amin(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return _candidates(x).min(axes(x, dims))
+
+
+@lowering("aminmax")
+def aminmax(x: Array, *, dim: int | None) -> tuple[Array, Array]:
+    return amin(x, dim), amax(x, dim)
+
+
 @lowering("argmax")
 def argmax(x: Array, dim: int | None, keepdim: bool) -> Array:
     return jnp.argmax(jnp.atleast_1d(x), dim)
+
+
+@lowering("argmin")
+def argmin(x: Array, dim: int | None, keepdim: bool) -> Array:
+    return jnp.argmin(jnp.atleast_1d(x), dim)
+
+
+@lowering("max.dim")
+def max_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return amax(x, dim), argmax(x, dim, keepdim)
+
+
+@lowering("min.dim")
+def min_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return amin(x, dim), argmin(x, dim, keepdim)
+
+
+@lowering("any")
+def any_(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    """Here an empty list of dims does mean none."""
+    return (x != 0).any(() if dims == () else axes(x, dims))
+
+
+@lowering("all")
+def all_(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+    return ~any_(x == 0, dims)
+
+
+@lowering("count_nonzero.dim_IntList")
+def count_nonzero(x: Array, dims: Dims) -> Array:
+    return (x != 0).sum(axes(x, dims))
+
+
+@lowering("hash_tensor")
+def hash_tensor(x: Array, dims: Dims, *, mode: int) -> Array:
+    if mode != 0:
+        raise RuntimeError(f"hash_tensor: unknown mode {mode}")
+    if jnp.iscomplexobj(x):
+        raise NotImplementedError(f"hash_tensor is not implemented for {x.dtype}")
+    wide = x.astype(jnp.float64 if x.dtype.kind == "f" else jnp.int64)
+    return lax.reduce_xor(lax.bitcast_convert_type(wide, jnp.uint64), axes(x, dims))
+
+
+def p_norm(x: Array, p: float, over: tuple[int, ...]) -> Array:
+    if p == 0:
+        return (x != 0).sum(over).astype(x.real.dtype)
+    if p == math.inf:
+        return jnp.abs(x).max(over, initial=0)
+    if p == -math.inf:
+        return jnp.abs(x).min(over, initial=jnp.inf)
+    if p == 1 or all(x.shape[axis] == 1 for axis in over):  # A lone element's power could overflow.
+        return jnp.abs(x).sum(over)
+    if p == 2:
+        return jnp.sqrt(_squared(x).sum(over))
+    return (jnp.abs(x) ** p).sum(over) ** (1 / p)
+
+
+@lowering("linalg_vector_norm", static=("ord",))
+@lowering("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", static=("p",))
+def vector_norm(x: Array, p: float | None, dims: Dims, keepdim: bool, *, out: Type) -> Array:
+    p = 2 if p is None else p
+    if not _count(x, dims) and (p < 0 or p == math.inf):
+        raise RuntimeError(f"cannot compute the {p} norm of no elements: the operation has no identity")
+    return p_norm(x.astype(jnp.promote_types(x.dtype, out.dtype)), p, axes(x, dims))
+
+
+@lowering("renorm", static=("p", "maxnorm"))
+def renorm(x: Array, p: float, dim: int, maxnorm: float) -> Array:
+    others = tuple(axis for axis in range(x.ndim) if axis != axis_of(x, dim))
+    norm = jnp.expand_dims(p_norm(x, p, others), others)
+    return x * jnp.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)
