@@ -24,11 +24,6 @@ MAX_PROGRAMS = 1024
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
 
-XLA_OPTIONS = {
-    # Otherwise XLA may drop a rounding to half that is followed by a widening.
-    "xla_allow_excess_precision": False,
-}
-
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass."""
@@ -92,7 +87,7 @@ class Program:
         lowered = Lowered(packed, [position for position, i in enumerate(arrays) if i in donated])
         self._checks, self._depends = lowered.checks, lowered.depends
         with tracing():
-            self._executable = lowered.stablehlo.compile(XLA_OPTIONS)  # type: ignore[arg-type]
+            self._executable = lowered.stablehlo.compile(xla.compiler_options())
         counters.compiles += 1
         if (use := self._executable.memory_analysis()) is not None:
             total = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes

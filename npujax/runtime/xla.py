@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +23,34 @@ def capacity() -> int:
     """The bytes that the XLA device can hold."""
     stats = device().memory_stats() or {}  # type: ignore[attr-defined]
     return stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+_TUNING: dict[str, dict[str, Any]] = {
+    "cpu": {
+        # Together these halve compile time, and the code is as fast.
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_cpu_prefer_vector_width": 512,
+    },
+}
+
+
+@functools.cache
+def compiler_options() -> dict[str, Any]:
+    """XLA adds and drops its tuning options without notice, so only those that it still knows are passed."""
+    tuning = _TUNING.get(device().platform, {})  # type: ignore[attr-defined]
+
+    def known(options: dict[str, Any]) -> bool:
+        try:
+            jax.jit(lambda: None).lower().compile(options)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    if not known(tuning):
+        tuning = {name: value for name, value in tuning.items() if known({name: value})}
+    # With excess precision, XLA may drop a rounding to half that is followed by a widening.
+    return {"xla_allow_excess_precision": False, **tuning}
 
 
 def check_fits(what: str, nbytes: int) -> None:

@@ -6,6 +6,7 @@ Exits 1 if a failure is not listed in known/, or if a listed one passes.
 import argparse
 import contextlib
 import faulthandler
+import gc
 import json
 import multiprocessing
 import queue
@@ -23,6 +24,9 @@ import npujax
 from conformance.judge import CHECKS, KNOWN, OPS, run_check
 
 TIMEOUT = 900
+
+torch.set_num_threads(1)
+gc.freeze()  # Otherwise the collector keeps walking the database.
 
 
 def judge(name, checks, limit, verbose):
