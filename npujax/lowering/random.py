@@ -2,18 +2,268 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import special, stats
 
 from npujax.graph import Type
-from npujax.lowering.registry import lowering
+from npujax.lowering import checks, splitmix
+from npujax.lowering.primitives import cast
+from npujax.lowering.registry import F, lowering
+from npujax.precision import Precision, compute_dtype, is_float
+
+Number = Array | float
 
 
-@lowering("normal_functional", shape_only=("self",), runtime=("mean", "std"))
-def normal(x: Type, mean: Array, std: Array, *, out: Type, key: Array) -> Array:
-    return mean + std * jax.random.normal(key, out.shape, out.dtype)
+def _fills(name: str, *parameters: str) -> Callable[[F], F]:
+    """An op that overwrites `self`. Its parameters keep their 64 bits, since `self` may hold integers."""
+    options: dict[str, Any] = {"shape_only": ("self",), "runtime": parameters, "keep": parameters}
+    return lowering(name, precision=Precision.EXACT, meta=False, **options)
 
 
-@lowering("uniform", shape_only=("self",), runtime=("from", "to"))
-def uniform(x: Type, low: Array, high: Array, *, out: Type, key: Array) -> Array:
-    return jax.random.uniform(key, out.shape, out.dtype, low, high)
+def _floating(name: str, x: Type | Array) -> np.dtype:
+    """The dtype to draw in."""
+    if not is_float(x.dtype):
+        raise NotImplementedError(f"{name} is not implemented for {x.dtype}: it needs a floating-point dtype")
+    return compute_dtype(x.dtype)
+
+
+def _parts(x: Type, draw: Callable[[Type], Array]) -> Array:
+    """A complex tensor, whose real and imaginary parts are drawn alike."""
+    return lax.complex(*draw(Type((2, *x.shape), np.finfo(x.dtype).dtype)))
+
+
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise RuntimeError(f"the sizes {' and '.join(str(list(s)) for s in shapes)} must match") from None
+
+
+@_fills("uniform", "from", "to")
+def uniform(x: Type, low: Number, high: Number, *, key: Array) -> Array:
+    if x.dtype.kind == "c":
+        return _parts(x, lambda part: uniform(part, low, high, key=key))
+    dtype = _floating("uniform_", x)
+    start, end = (cast(jnp.asarray(bound), x.dtype).astype(dtype) for bound in (low, high))
+    drawn = (start + splitmix.unit(key, x.shape, dtype) * (end - start)).astype(x.dtype)
+    # What rounds up to the excluded end goes to the start, which has only half a rounding interval of its own.
+    return jnp.where(drawn < end, drawn, start.astype(x.dtype))
+
+
+@_fills("normal_functional", "mean", "std")
+def normal(x: Type, mean: Number, std: Number, *, key: Array) -> Array:
+    if x.dtype.kind == "c":
+        return _parts(x, lambda part: normal(part, mean, std * math.sqrt(0.5), key=key))
+    dtype = _floating("normal_", x)
+    noise = splitmix.normal(key, x.shape, dtype)
+    return (jnp.asarray(mean, dtype) + jnp.asarray(std, dtype) * noise).astype(x.dtype)
+
+
+@lowering("normal.Tensor_float", meta=False, runtime=("std",))
+def normal_around(mean: Array, std: Number, *, key: Array) -> Array:
+    noise = normal(Type(_broadcast(mean.shape, jnp.shape(std)), mean.dtype), 0.0, 1.0, key=key)
+    return (mean + std * noise).astype(mean.dtype)
+
+
+@lowering("normal.Tensor_Tensor", "normal.float_Tensor", meta=False, runtime=("mean",))
+def normal_spread(mean: Array, std: Array, *, key: Array) -> Array:
+    if std.dtype.kind == "c":
+        raise RuntimeError("normal expects standard deviation to be non-complex")
+    checks.require(std >= 0, RuntimeError, "normal expects all elements of std >= 0.0")
+    return normal_around(mean, std, key=key)
+
+
+@_fills("log_normal", "mean", "std")
+def log_normal(x: Type, mean: Number, std: Number, *, key: Array) -> Array:
+    return jnp.exp(normal(Type(x.shape, _floating("log_normal_", x)), mean, std, key=key)).astype(x.dtype)
+
+
+@_fills("exponential", "lambd")
+def exponential(x: Type, rate: Number, *, key: Array) -> Array:
+    dtype = _floating("exponential_", x)
+    return (splitmix.exponential(key, x.shape, dtype) / jnp.asarray(rate, dtype)).astype(x.dtype)
+
+
+@_fills("cauchy", "median", "sigma")
+def cauchy(x: Type, median: Number, sigma: Number, *, key: Array) -> Array:
+    dtype = _floating("cauchy_", x)
+    noise = jnp.tan(math.pi * (splitmix.open_unit(key, x.shape, dtype) - 0.5))
+    return (jnp.asarray(median, dtype) + jnp.asarray(sigma, dtype) * noise).astype(x.dtype)
+
+
+@_fills("geometric", "p")
+def geometric(x: Type, p: Array, *, key: Array) -> Array:
+    if x.dtype.kind in "bc":
+        raise NotImplementedError(f"geometric_ is not implemented for {x.dtype}")
+    return cast(jnp.ceil(splitmix.exponential(key, x.shape, jnp.float64) / -jnp.log1p(-p)), x.dtype)
+
+
+def _chance(key: Array, shape: tuple[int, ...], p: Number) -> Array:
+    """True with probability p."""
+    return splitmix.unit(key, shape, jnp.float32) < jnp.asarray(p, jnp.float32)
+
+
+@_fills("bernoulli.p", "p")
+def bernoulli(x: Type, p: Number, *, key: Array) -> Array:
+    if x.dtype.kind == "c":
+        raise NotImplementedError(f"bernoulli_ is not implemented for {x.dtype}")
+    return _chance(key, x.shape, p).astype(x.dtype)
+
+
+@_fills("bernoulli.Tensor", "p")
+def bernoulli_each(x: Type, p: Array, *, key: Array) -> Array:
+    p = p.astype(_floating("bernoulli", p))
+    if _broadcast(x.shape, p.shape) != x.shape:
+        raise RuntimeError(f"bernoulli_: p of size {list(p.shape)} does not expand to {list(x.shape)}")
+    checks.require((p >= 0) & (p <= 1), RuntimeError, "Expected p_in >= 0 && p_in <= 1 to be true")
+    return bernoulli(x, p, key=key)
+
+
+@lowering("bernoulli.default", precision=Precision.EXACT, meta=False)
+def bernoulli_of(p: Array, *, key: Array) -> Array:
+    return bernoulli_each(Type(p.shape, p.dtype), p, key=key)
+
+
+@_fills("npujax::integers", "first", "last")
+def integers(self: Type, first: Array, last: Array, *, key: Array) -> Array:
+    """Both ends are included. The count wraps to 0 for the whole range of int64."""
+    count, words = (last - first + 1).astype(jnp.uint64), splitmix.bits(key, self.shape)
+    return cast(first + jnp.where(count == 0, words, lax.rem(words, count)).astype(jnp.int64), self.dtype)
+
+
+@lowering("npujax::permutation", precision=Precision.EXACT, meta=False)
+def permutation(n: int, dtype: np.dtype, *, key: Array) -> Array:
+    # The generator is a bijection of the index, so there are no ties to bias the order.
+    return jnp.argsort(splitmix.bits(key, (n,)), stable=False).astype(dtype)
+
+
+@lowering("multinomial", meta=False)
+def multinomial(weights: Array, count: int, replacement: bool, *, key: Array) -> Array:
+    if weights.ndim not in (1, 2):
+        raise RuntimeError("multinomial: prob_dist must be 1 or 2 dim")
+    if not is_float(weights.dtype):
+        raise RuntimeError(f"multinomial only supports floating-point dtypes for input, got: {weights.dtype}")
+    if count <= 0:
+        raise RuntimeError("multinomial: cannot sample n_sample <= 0 samples")
+    if count > weights.shape[-1] and not (replacement and weights.shape[-1]):
+        raise RuntimeError(
+            "multinomial: cannot sample n_sample > prob_dist.size(-1) samples without replacement"
+        )
+    if weights.shape[-1] > 1 << 24:
+        raise RuntimeError("multinomial: number of categories cannot exceed 2^24")
+    valid = (weights >= 0) & (weights < jnp.inf)
+    checks.require(valid, RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0")
+    possible = (weights != 0).any(-1)
+    checks.require(possible, RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
+    if replacement and count > 1:
+        edges = jnp.cumsum(weights.astype(jnp.float64), -1)
+        points = splitmix.unit(key, (*weights.shape[:-1], count), jnp.float64) * edges[..., -1:]
+        search = jnp.vectorize(lambda e, p: jnp.searchsorted(e, p, side="right"), signature="(n),(k)->(k)")
+        return search(edges, points).astype(jnp.int64)
+    # A race of exponential clocks that tick at the rates `weights`: the order of arrival is the sample.
+    speed = jnp.log(weights) - jnp.log(splitmix.exponential(key, weights.shape, weights.dtype))
+    return (speed.argmax(-1, keepdims=True) if count == 1 else lax.top_k(speed, count)[1]).astype(jnp.int64)
+
+
+@lowering("poisson", meta=False)
+def poisson(rate: Array, generator: None, *, key: Array) -> Array:
+    _floating("poisson", rate)
+    checks.require(rate >= 0, RuntimeError, "invalid Poisson rate, expected rate to be non-negative")
+    # JAX samples in fp32, whose acceptance test is noise at large rates. There the normal limit is closer.
+    large = rate > 1e4
+    counted = jax.random.poisson(splitmix.fork(key, 0), jnp.where(large | ~(rate >= 0), 0, rate))
+    z = splitmix.normal(splitmix.fork(key, 1), rate.shape, rate.dtype)
+    return jnp.where(
+        large, jnp.round(rate + jnp.sqrt(rate) * z + (z * z - 1) / 6), counted.astype(rate.dtype)
+    )
+
+
+@lowering("binomial", meta=False)
+def binomial(count: Array, p: Array, generator: None, *, key: Array) -> Array:
+    if not (is_float(count.dtype) and is_float(p.dtype)):
+        raise ValueError(f"binomial only supports floating-point dtypes, got: {count.dtype} and {p.dtype}")
+    trials, chance = jnp.maximum(count, 0).astype(jnp.float64), jnp.clip(p, 0, 1).astype(jnp.float64)
+    shape = _broadcast(count.shape, p.shape)
+    return jax.random.binomial(key, trials, chance, shape, jnp.float64).astype(count.dtype)
+
+
+def _log_gamma(key: Array, alpha: Array) -> Array:
+    """Logarithms of gamma variates, by Marsaglia and Tsang's method. Each round redraws the rejected ones."""
+    shape, dtype = alpha.shape, jnp.float64
+    alpha = alpha.astype(dtype)
+    d = jnp.where(alpha < 1, alpha + 1, alpha) - 1 / 3
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        turn, cubes, pending = state
+        z = splitmix.normal(splitmix.fork(key, turn), shape, dtype)
+        slack = splitmix.exponential(splitmix.fork(key, turn + 1), shape, dtype)
+        v = (1 + z * lax.rsqrt(9 * d)) ** 3
+        rejected = (v <= 0) | (z * z / 2 + d * (1 - v + jnp.log(v)) + slack < 0)  # NaN ends the loop.
+        return turn + 2, jnp.where(pending, v, cubes), pending & rejected
+
+    start = (jnp.int64(1), jnp.ones(shape, dtype), jnp.ones(shape, bool))
+    _, cubes, _ = lax.while_loop(lambda state: state[2].any(), attempt, start)
+    boost = jnp.where(alpha < 1, splitmix.exponential(splitmix.fork(key, 0), shape, dtype) / alpha, 0)
+    return jnp.log(d * cubes) - boost
+
+
+@lowering("_standard_gamma", precision=Precision.EXACT, meta=False)
+def gamma(alpha: Array, generator: None, *, key: Array) -> Array:
+    _floating("gamma", alpha)
+    return jnp.maximum(cast(jnp.exp(_log_gamma(key, alpha)), alpha.dtype), jnp.finfo(alpha.dtype).tiny)
+
+
+@lowering("_sample_dirichlet", precision=Precision.EXACT, meta=False)
+def dirichlet(alpha: Array, generator: None, *, key: Array) -> Array:
+    _floating("dirichlet", alpha)
+    limits = jnp.finfo(alpha.dtype)
+    shares = cast(jax.nn.softmax(_log_gamma(key, alpha), -1 if alpha.ndim else None), alpha.dtype)
+    return jnp.clip(shares, limits.tiny, 1 - limits.epsneg).astype(alpha.dtype)
+
+
+@lowering("_standard_gamma_grad", meta=False)
+def gamma_grad(alpha: Array, sample: Array) -> Array:
+    return lax.random_gamma_grad(alpha, sample)
+
+
+@lowering("_dirichlet_grad", meta=False)
+def dirichlet_grad(sample: Array, alpha: Array, total: Array) -> Array:
+    """-(d cdf / d alpha) / pdf / (1 - x) of a beta variate. The derivative has no closed form."""
+    x, a, b = (t.astype(jnp.float64) for t in (sample, alpha, total))
+    b, step = b - a, 1e-5 * jnp.minimum(a, jnp.sqrt(a))
+    nearby = jnp.stack([a - step, a + step])
+    upper = x > a / (a + b)  # The smaller tail keeps its digits.
+    tails = special.betainc(
+        jnp.where(upper, b, nearby), jnp.where(upper, nearby, b), jnp.where(upper, 1 - x, x)
+    )
+    slope = jnp.where(upper, 1, -1) * (tails[1] - tails[0]) / (2 * step)
+    return (slope / stats.beta.pdf(x, a, b) / (1 - x)).astype(sample.dtype)
+
+
+@lowering("native_dropout", meta=False, runtime=("p",), keep=("p",))
+def dropout(x: Array, p: Array, train: bool | None, *, key: Array) -> tuple[Array, Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, bool)
+    if x.dtype.kind in "biu":
+        raise RuntimeError(f"dropout: result type Float can't be cast to the desired output type {x.dtype}")
+    kept = _chance(key, x.shape, 1 - p)
+    return dropout_backward(x, kept, jnp.where(p == 1, 0, 1 / (1 - p))), kept
+
+
+@lowering("native_dropout_backward", meta=False, runtime=("scale",))
+def dropout_backward(grad: Array, kept: Array, scale: Array) -> Array:
+    return grad * jnp.where(kept, scale.astype(grad.dtype), 0)
+
+
+@lowering("npujax::rrelu", meta=False, runtime=("lower", "upper"), mutates=("noise",), shape_only=("noise",))
+def rrelu(x: Array, noise: Type, lower: Array, upper: Array, *, key: Array) -> tuple[Array, Array]:
+    slope = lower + (upper - lower) * splitmix.unit(key, x.shape, _floating("rrelu", x))
+    slope = jnp.where(x <= 0, slope, 1)
+    return x * slope, slope
