@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npujax.graph import Op, Type, substitute
-from npujax.lowering import checks, registry
+from npujax.lowering import checks, registry, splitmix
 from npujax.lowering.primitives import cast
 
 
@@ -39,9 +39,7 @@ def _call(op: Op, operands: Sequence[Array]) -> Any:
     assert entry is not None, f"{op.name} has no lowering"
     kwargs = {name: substitute(template, operands) for name, template in op.kwargs}
     if "key" in entry.keywords:
-        seed, offset = (word.astype(jnp.uint64) for word in kwargs["key"])
-        key = jax.random.wrap_key_data(jnp.stack([seed >> 32, seed]).astype(jnp.uint32), impl="threefry2x32")
-        kwargs["key"] = jax.random.fold_in(key, offset.astype(jnp.uint32))
+        kwargs["key"] = splitmix.key_at(*kwargs["key"])
     if "out" in entry.keywords:
         kwargs["out"] = op.results if len(op.results) > 1 else op.results[0]
     return entry.fn(*substitute(op.args, operands), **kwargs)
