@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import torch as _torch  # noqa: F401  (first, since torch's autoload imports this package in turn)
+import torch as _torch
 
 import _npujax_boot
 from npujax.runtime.metrics import metrics

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import os
 from dataclasses import dataclass
@@ -10,6 +11,18 @@ from typing import Any
 from npujax import chips
 
 _CHOICES = {"mode": ("graph", "eager"), "fallback": ("warn", "allow", "error")}
+
+
+NEED_ACLOP = ("allow_internal_format", "jit_compile")
+
+
+class CubeMathType(enum.IntEnum):
+    KEEP_DTYPE = 0
+    ALLOW_FP32_DOWN_PRECISION = 1
+    USE_FP16 = 2
+    USE_HF32 = 3
+    FORCE_GRP_ACC_FOR_FP32 = 4
+    USE_FP32_ADD = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +36,17 @@ class Settings:
     jit_compile: bool = False
     conv_hf32: bool = True
     matmul_hf32: bool = False
+    matmul_nd: bool = True
+    cube_math_type: CubeMathType | None = None
+    precision_mode: str = chips.DEFAULT.precision_mode
+    saturate: bool = False
+    decomposing: bool = False
+    """The ops now called are pieces of another. That one is refused, or saturates, as a whole."""
 
 
 _interned = functools.cache(Settings)
 _chosen: dict[str, Any] = {}
-"""What the program has set. The environment, then the defaults, decide the rest."""
+"""What the program has set. The environment, then the chip, decide the rest."""
 
 
 def _parse(name: str, text: str, source: str) -> Any:
@@ -37,6 +56,24 @@ def _parse(name: str, text: str, source: str) -> Any:
     return chips.CHIPS[text] if name == "chip" else text
 
 
+def _switch(variable: str, default: str) -> bool:
+    text = os.environ.get(variable) or default
+    if text not in ("0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, but got {text!r}")
+    return text == "1"
+
+
+def _saturates(chip: chips.Chip) -> bool:
+    if chip.overflow != "either":
+        return chip.overflow == "saturate"
+    enabled, forced_off = _switch("INF_NAN_MODE_ENABLE", "1"), _switch("INF_NAN_MODE_FORCE_DISABLE", "0")
+    if not enabled and not forced_off:
+        raise RuntimeError(
+            f"{chip.name} rejects INF_NAN_MODE_ENABLE=0. For saturation mode, set INF_NAN_MODE_FORCE_DISABLE=1"
+        )
+    return forced_off
+
+
 @functools.cache
 def current() -> Settings:
     values = dict(_chosen)
@@ -44,6 +81,11 @@ def current() -> Settings:
         variable = f"NPUJAX_{name.upper()}"
         if name not in values and (text := os.environ.get(variable)):
             values[name] = _parse(name, text, variable)
+    chip = values.setdefault("chip", chips.DEFAULT)
+    for name in NEED_ACLOP:
+        values[name] = chip.aclop != "absent" and values.get(name, chip.aclop == "default")
+    values.setdefault("precision_mode", chip.precision_mode)
+    values["saturate"] = _saturates(chip) and not values.get("decomposing")
     return _interned(**dict(sorted(values.items())))
 
 

@@ -6,10 +6,11 @@ from npujax import settings
 
 
 @pytest.fixture(autouse=True)
-def clean_device():
+def clean_device(monkeypatch):
     """Each test starts seeded, on the default chip in graph mode, with fallbacks forbidden."""
     torch.manual_seed(0)
-    with settings.Change(**vars(settings.Settings(fallback="error"))):
+    monkeypatch.setattr(settings, "_chosen", {})
+    with npujax.configure(mode="graph", chip="Ascend910B3", fallback="error"):
         yield
         torch.npu.synchronize()
 

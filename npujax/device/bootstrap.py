@@ -32,6 +32,7 @@ def is_loaded() -> bool:
     return load.cache_info().currsize > 0
 
 
+@private.hidden_from_dynamo
 def _any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     return load().kernel_for(op)(*args, **kwargs)
 

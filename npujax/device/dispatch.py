@@ -10,14 +10,13 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from npujax import settings
-from npujax.device import private
 from npujax.device.fallback import run_on_cpu
-from npujax.device.plan import Call, Plan, Result, apply_decomposition, conform, make_plan
+from npujax.device.plan import Call, Plan, Result, decomposed, make_plan
 from npujax.device.signature import operator, split
 from npujax.device.storage import NPU, wrap, write
 from npujax.graph import Value
 from npujax.lowering.registry import Unsupported
-from npujax.runtime.stream import ValueNeeded, stream
+from npujax.runtime.stream import ValueNeeded
 
 MAX_PLANS = 16384
 
@@ -66,11 +65,8 @@ def evaluate(op: OpOverload | str, args: tuple[Any, ...], kwargs: dict[str, Any]
             return run_on_cpu(op, args, kwargs, plan)  # type: ignore[arg-type]
         if plan is _Direct.DIRECT:
             slots, structure = call.slots(call.infer())
-            with private.below_autograd():
-                values = conform(apply_decomposition(call, lambda x: x.to(NPU)), slots)
-            return _structured(values, slots, structure)
+            return _structured(decomposed(call, slots, lambda x: x.to(NPU)), slots, structure)
     values = plan.record(operands, kwargs.get("generator"))
-    stream.last = plan.op
     if plan.mutates:
         given = {**dict(zip(known.positional, args)), **kwargs}
         for name, value in zip(plan.mutates, values[len(plan.slots) :]):

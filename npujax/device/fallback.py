@@ -15,7 +15,7 @@ from npujax.device import generator, private
 from npujax.device.signature import mixed_devices
 from npujax.device.storage import NPU
 from npujax.runtime.metrics import counters
-from npujax.runtime.stream import ValueNeeded, stream
+from npujax.runtime.stream import stream
 
 _warned: set[str] = set()
 
@@ -34,7 +34,7 @@ def _announce(name: str, tensors: list[Tensor], reason: str) -> None:
 
 def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str = "") -> Any:
     if stream.capturing:
-        raise ValueNeeded
+        stream.flush()  # Raises, as any read does.
     parameters = {a.name: a for a in op._schema.arguments}
     given = {**dict(zip(parameters, args)), **kwargs}
     tensors = {

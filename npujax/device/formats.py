@@ -2,68 +2,145 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from npujax import settings
+from npujax.device import bootstrap, private
 from npujax.device.geometry import contiguous, fills, geometry_of
-from npujax.device.storage import read, storage_of, with_layout, wrap
+from npujax.device.storage import allocate, read, storage_of, with_layout, wrap
 from npujax.device.transfer import expect_npu
 from npujax.formats import rules
 from npujax.formats.ids import INTERNAL, Format, layout_of, parse
+from npujax.formats.packing import physical
+from npujax.npu import devices
 from npujax.runtime.stream import stream
 
+_TAG = "npujax_format"
 
+
+def operand(tensor: Tensor) -> rules.Operand:
+    storage = storage_of(tensor)
+    return rules.Operand(tuple(tensor.shape), storage.format, storage.type, tensor.is_contiguous())
+
+
+@private.hidden_from_dynamo
 def get_npu_format(input: Tensor) -> Format:
     """The format of the tensor's storage, which its views share."""
     expect_npu("get_npu_format", input)
     return storage_of(input).format
 
 
-def _target(op: str, input: Tensor, acl_format: Any) -> Format:
-    expect_npu(op, input)
+def get_storage_size(input: Tensor) -> int:
+    """The number of elements in the tensor's whole storage, padding included."""
+    expect_npu("get_storage_size", input)
+    return physical(storage_of(input).type).nbytes // input.itemsize
+
+
+def empty_with_format(
+    size: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: Any = None,
+    pin_memory: bool | None = None,
+    acl_format: int = Format.ND,
+    base_addr_aligned_kb: int | None = None,
+) -> Tensor:
+    """An uninitialised tensor in this format, whatever `allow_internal_format` says."""
+    op = "empty_with_format"
+    devices.index_of(device)
+    geometry = geometry_of(torch.empty(size, dtype=dtype, device="meta"))
+    with stream.lock:
+        return allocate(geometry, rules.allocated_format(op, parse(op, acl_format), geometry[1]))
+
+
+def _target(op: str, input: Tensor, acl_format: Any, shape: Sequence[int]) -> Format:
     wanted = get_npu_format(acl_format) if isinstance(acl_format, Tensor) else parse(op, acl_format)
-    return rules.cast_format(op, get_npu_format(input), wanted, tuple(input.shape))
+    return rules.cast_format(op, get_npu_format(input), wanted, tuple(shape), settings.current())
 
 
-class _Cast(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, target: Format) -> Tensor:
-        with stream.lock:
-            value = with_layout(read(input), layout_of(target))
-            result = wrap(value, contiguous(input.dtype, input.shape), target)
-            stream.step()
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return grad, None
+@private.hidden_from_dynamo
+def _cast(input: Tensor, acl_format: int) -> Tensor:
+    with stream.lock:
+        target = _target("npu_format_cast", input, acl_format, input.shape)
+        result = wrap(
+            with_layout(read(input), layout_of(target)), contiguous(input.dtype, input.shape), target
+        )
+        stream.step()
+    return result
 
 
-def npu_format_cast(input: Tensor, acl_format: int | Tensor) -> Tensor:
+_library = bootstrap.library("npu", "FRAGMENT")
+_library.define("npu_format_cast(Tensor self, int acl_format) -> Tensor")
+_library.impl("npu_format_cast", _cast, "PrivateUse1")
+_library.impl("npu_format_cast", lambda input, acl_format: input.new_empty(input.shape), "Meta")
+torch.library.register_autograd("npu::npu_format_cast", lambda ctx, grad: (grad, None), lib=_library)
+
+
+def _check_hints(op: str, customize_dtype: Any, input_dtype: Any) -> None:
+    if customize_dtype is not None or input_dtype is not None:
+        raise NotImplementedError(f"{op}: npujax does not model customize_dtype or input_dtype")
+
+
+def npu_format_cast(
+    input: Tensor, acl_format: int | Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
+) -> Tensor:
     """The same values in another format, given by its id or by a tensor that has it.
 
     Between base formats no data moves: the input is relabelled and returned, as on Ascend.
     """
-    target = _target("npu_format_cast", input, acl_format)
+    op = "npu_format_cast"
+    expect_npu(op, input)
+    _check_hints(op, customize_dtype, input_dtype)
+    if torch.compiler.is_compiling() and not isinstance(acl_format, Tensor):
+        return torch.ops.npu.npu_format_cast(input, int(acl_format))
     storage = storage_of(input)
-    if target is storage.format or (target not in INTERNAL and storage.format not in INTERNAL):
-        storage.format = target
+    wanted = get_npu_format(acl_format) if isinstance(acl_format, Tensor) else parse(op, acl_format)
+    if wanted is storage.format or (wanted not in INTERNAL and storage.format not in INTERNAL):
+        storage.format = wanted
         return input
-    return _Cast.apply(input, target)
+    return torch.ops.npu.npu_format_cast(input, int(wanted))
 
 
-def npu_format_cast_(input: Tensor, acl_format: int | Tensor) -> Tensor:
+@private.hidden_from_dynamo
+def npu_format_cast_(
+    input: Tensor, acl_format: int | Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
+) -> Tensor:
     """Convert the tensor's whole storage, for all its views. Given a tensor, copy its values instead."""
     op = "npu_format_cast_"
     expect_npu(op, input)
+    _check_hints(op, customize_dtype, input_dtype)
     if isinstance(acl_format, Tensor):
         expect_npu(op, acl_format)
         return input.copy_(acl_format)
     with stream.lock:
         storage = storage_of(input)
         held = geometry_of(input) if fills(geometry_of(input), storage.nbytes) else storage.geometry
-        storage.recast(held, rules.cast_format(op, storage.format, parse(op, acl_format), tuple(held[1])))
+        storage.recast(held, _target(op, input, acl_format, held[1]))
         stream.step()
     return input
+
+
+def saved_tag(tensor: Tensor) -> dict[str, bool]:
+    """What `torch.save` notes about the storage's format. Plain torch ignores keys that it does not know."""
+    storage = storage_of(tensor)
+    dtype, shape, stride = storage.geometry
+    if storage.format is rules.default_format(len(shape)):
+        return {}
+    fields = (storage.format.name, str(dtype), *(",".join(map(str, numbers)) for numbers in (shape, stride)))
+    return {"/".join((_TAG, *fields)): True}
+
+
+def restore_tag(tensor: Tensor, metadata: dict[str, bool]) -> None:
+    for key in (key for key in metadata if key.startswith(f"{_TAG}/")):
+        _, name, dtype, *numbers = key.split("/")
+        shape, stride = (tuple(int(n) for n in text.split(",") if n) for text in numbers)
+        geometry = (getattr(torch, dtype.removeprefix("torch.")), shape, stride)
+        with stream.lock:
+            if not fills(geometry, storage_of(tensor).nbytes):
+                raise RuntimeError(f"torch.load: the saved format {key!r} does not fit its storage")
+            storage_of(tensor).recast(geometry, parse("torch.load", Format[name]))

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._ops import OpOverload
 
 import npujax.device.ops  # noqa: F401  (fills the route tables)
-from npujax.device import bootstrap, infer, mutation, private, routes, schema
+from npujax.device import bootstrap, infer, late_patches, mutation, private, refusals, routes, schema
 from npujax.device.dispatch import as_tensors, evaluate
 from npujax.device.fallback import run_on_cpu
+from npujax.device.signature import operator
 from npujax.runtime.stream import stream
 
 Body = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -21,6 +23,18 @@ _ACCUMULATE_IN_OUT = ("sum", "nansum", "prod", "cumsum", "cumprod", "mean")
 """Ops for which the dtype of `out` is the default of `dtype=`."""
 _FILLS = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_")
 """The in-place ops that torch allows on an expanded tensor."""
+
+
+_GATHERS = ("gather", "index_select", "take", "masked_select", "index")
+_SCATTERS = ("put", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_reduce")
+_NO_OVERLAP = ("cat", "kthvalue", *_GATHERS, *_SCATTERS)
+"""The ops whose target may not even be another of their arguments."""
+_NO_CAST = (*_GATHERS, *_SCATTERS, "amax", "amin", "aminmax", "sort", "topk", "kthvalue", "cummax", "cummin")
+"""The ops whose first `out` must have the dtype of their input."""
+
+
+def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
+    return [x for arg in args for x in (arg if type(arg) is list else [arg]) if isinstance(x, Tensor)]
 
 
 def _functional(op: OpOverload) -> Body:
@@ -48,6 +62,8 @@ def _in_place(op: OpOverload, functional: OpOverload) -> Body:
             mutation.check_writable(name, target)
         if pointwise:
             mutation.check_overlap(name, target, args[1:])
+        elif functional._opname in _SCATTERS:
+            mutation.check_overlap(name, target, args[1:], allow_same=False)
         mutation.store(name, [target], [compute(args, kwargs)], resizing=False)
         return target
 
@@ -60,20 +76,29 @@ def _out(op: OpOverload, functional: OpOverload) -> Body:
     parameters = [a.name for a in functional._schema.arguments]
     typed_by_out = "dtype" in parameters and ("device" in parameters or op._opname in _ACCUMULATE_IN_OUT)
 
+    base, known = functional._opname, operator(functional)
+
+    def check(target: Tensor, inputs: list[Tensor]) -> None:
+        mutation.check_writable(name, target)
+        if pointwise:
+            mutation.check_overlap(name, target, inputs)
+        elif base in _NO_OVERLAP:
+            mutation.check_overlap(name, target, inputs[base in _SCATTERS :], allow_same=False)
+
     def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [kwargs.pop(out) for out in outs]
         if op not in infer.muted:
-            targets = given[0] if isinstance(given[0], list) else given
+            targets, inputs = given[0] if isinstance(given[0], list) else given, _tensors(args)
             for target in targets:
-                mutation.check_writable(name, target)
-                if pointwise:
-                    mutation.check_overlap(name, target, args)
+                check(target, inputs)
+            if base in _NO_CAST and targets[0].dtype != inputs[0].dtype:
+                raise RuntimeError(f"{name}: expected out to be {inputs[0].dtype}, but got {targets[0].dtype}")
             if typed_by_out and kwargs.get("dtype") is None:
                 kwargs["dtype"] = targets[0].dtype
             results = compute(args, kwargs)
-            mutation.store(
-                name, targets, results if type(results) in (tuple, list) else [results], resizing=True
-            )
+            results = results if type(results) in (tuple, list) else [results]
+            recast = None if known is None else functools.partial(mutation.recast_out, known, inputs=inputs)
+            mutation.store(name, targets, results, resizing=True, before_write=recast)
         return None if not op._schema.returns else given[0] if len(given) == 1 else tuple(given)
 
     return body
@@ -85,8 +110,8 @@ def _body(op: OpOverload) -> Body:
     functional = schema.functional_of(op)
     if (
         functional is None
-        or isinstance(op._schema.arguments[0].type, torch.ListType)
-        and not schema.out_names(op)
+        or (isinstance(op._schema.arguments[0].type, torch.ListType)
+        and not schema.out_names(op))
     ):
         return functools.partial(run_on_cpu, op)
     return (_out if schema.out_names(op) else _in_place)(op, functional)
@@ -96,6 +121,7 @@ def _body(op: OpOverload) -> Body:
 def kernel_for(op: OpOverload) -> Callable[..., Any]:
     body: Body | None = None
 
+    @private.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal body
         with stream.lock:
@@ -106,6 +132,12 @@ def kernel_for(op: OpOverload) -> Callable[..., Any]:
         return results
 
     return kernel
+
+
+def _checked_split(op: OpOverload, self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For an op that the chip takes whole and torch splits: ask the chip, then let torch go on."""
+    refusals.check(op.name(), {"self": self})
+    return private.call_kernel(op, private.Key.CompositeImplicitAutograd, self, *args, **kwargs)
 
 
 def _register() -> None:
@@ -127,6 +159,10 @@ def _register() -> None:
     ):
         op = getattr(torch.ops.aten, name).default
         libraries("aten").impl(op, private.metadata_kernel(op), "PrivateUse1")
+    for op in (torch.ops.aten.repeat_interleave.self_int, torch.ops.aten.repeat_interleave.self_Tensor):
+        for key in ("AutogradPrivateUse1", "PrivateUse1"):
+            libraries("aten").impl(op, functools.partial(_checked_split, op), key)
 
 
 _register()
+late_patches.install()

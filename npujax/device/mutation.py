@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npujax.device import private
+from npujax import settings
+from npujax.device import formats, private
 from npujax.device.geometry import Geometry, contiguous, extent, fills, flat, geometry_of, memory_order
 from npujax.device.plan import Result
-from npujax.device.signature import mixed_devices
-from npujax.device.storage import read, storage_of, write
-from npujax.formats.ids import INTERNAL
+from npujax.device.signature import Operator, mixed_devices
+from npujax.device.storage import read, storage_of, type_of, write
+from npujax.formats import rules
+from npujax.formats.ids import INTERNAL, layout_of
 from npujax.formats.rules import default_format
 
 
@@ -61,11 +64,43 @@ def check_overlap(op: str, target: Tensor, sources: Iterable[Any], *, allow_same
             )
 
 
+def recast_out(op: Operator, target: Tensor, result: Result | Tensor, inputs: Sequence[Tensor]) -> None:
+    """Ascend's older kernels convert `out` to the format that they would have given a new tensor."""
+    storage, current = storage_of(target), settings.current()
+    operands = [formats.operand(x) for x in inputs if not x.is_cpu]
+    if storage.format in INTERNAL:  # That alone sends the op to the older kernels.
+        current = dataclasses.replace(current, jit_compile=True)
+    wanted = rules.requested_format(
+        op.base, type_of(_geometry(result)), operands, current, pointwise=op.pointwise
+    )
+    if (
+        wanted is None
+        or layout_of(wanted) is layout_of(storage.format)
+        or geometry_of(target) != storage.geometry
+    ):
+        return
+    format_ = rules.allocated_format(
+        op.name, wanted, tuple(target.shape), allow_internal=current.allow_internal_format
+    )
+    if layout_of(format_) is not layout_of(storage.format) and any(x is target for x in inputs):
+        raise RuntimeError(
+            f"{op.name}: can not cast out from {storage.format} to {format_}, since it is also an input"
+        )
+    storage.recast(storage.geometry, format_)
+
+
 def _geometry(result: Result | Tensor) -> Geometry:
     return result.geometry if isinstance(result, Result) else geometry_of(result)
 
 
-def store(op: str, targets: Sequence[Tensor], results: Sequence[Result | Tensor], *, resizing: bool) -> None:
+def store(
+    op: str,
+    targets: Sequence[Tensor],
+    results: Sequence[Result | Tensor],
+    *,
+    resizing: bool,
+    before_write: Callable[[Tensor, Result | Tensor], None] | None = None,
+) -> None:
     """Write each result to its target. All are checked first, so that a refused call changes nothing."""
     for target, result in zip(targets, results, strict=True):
         dtype, shape, _ = _geometry(result)
@@ -91,4 +126,6 @@ def store(op: str, targets: Sequence[Tensor], results: Sequence[Result | Tensor]
                 )
             dense = memory_order(geometry) is not None
             resize(target, (target.dtype, *geometry[1:]) if dense else contiguous(target.dtype, geometry[1]))
+        if before_write is not None:
+            before_write(target, result)
         write(target, value)

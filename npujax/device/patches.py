@@ -1,4 +1,4 @@
-"""Every change that npujax makes to torch. Each closes a hole in torch's support for Python devices.
+"""The changes that registering the device makes to torch. Each closes a hole in torch's support for Python devices.
 
 `tests/device/test_patches.py` shows what would break without it.
 """
@@ -14,21 +14,31 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from npujax.device import private
+
 Patch = Callable[..., Any]
-_patches: list[tuple[Any, str, Patch]] = []
 
 
-def patch(name: str, *owners: Any) -> Callable[[Patch], Patch]:
-    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
+class PatchSet:
+    def __init__(self) -> None:
+        self._entries: list[tuple[Any, str, Patch]] = []
 
-    def decorate(fn: Patch) -> Patch:
-        _patches.extend((owner, name, fn) for owner in owners)
-        return fn
+    def __call__(self, name: str, *owners: Any) -> Callable[[Patch], Patch]:
+        """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
 
-    return decorate
+        def decorate(fn: Patch) -> Patch:
+            self._entries += [(owner, name, fn) for owner in owners]
+            return fn
+
+        return decorate
+
+    def apply(self) -> None:
+        for owner, name, fn in self._entries:
+            patched = _wrap(getattr(owner, name), fn)
+            setattr(owner, name, staticmethod(patched) if name == "__new__" else patched)
 
 
-def _wrap(original: Callable[..., Any], fn: Patch) -> Callable[..., Any]:
+def _wrap(original: Patch, fn: Patch) -> Patch:
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         return fn(original, *args, **kwargs)
@@ -36,10 +46,11 @@ def _wrap(original: Callable[..., Any], fn: Patch) -> Callable[..., Any]:
     return patched
 
 
+patch = PatchSet()
+
+
 def install(aten: torch.library.Library) -> None:
-    for owner, name, fn in _patches:
-        patched = _wrap(getattr(owner, name), fn)
-        setattr(owner, name, staticmethod(patched) if name == "__new__" else patched)
+    patch.apply()
     Tensor.npu = _npu  # type: ignore[attr-defined]
     Tensor.npu_format_cast = lambda *args, **kwargs: _formats().npu_format_cast(*args, **kwargs)  # type: ignore[attr-defined]
     Tensor.npu_format_cast_ = lambda *args, **kwargs: _formats().npu_format_cast_(*args, **kwargs)  # type: ignore[attr-defined]
@@ -117,6 +128,7 @@ _parked = threading.local()
 
 
 class Guard(torch._C._acc.DeviceGuard):
+    @private.hidden_from_dynamo
     def type_(self) -> Any:
         try:
             id(self)  # Any call of a builtin finds a pending exception.

@@ -13,22 +13,21 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 from torch.utils import _pytree as pytree
 
 from npujax import precision
-from npujax.device import infer, private, routes
-from npujax.device.capture import capture, random_words
+from npujax.device import formats, infer, private, refusals, routes
+from npujax.device.capture import Captured, capture
 from npujax.device.dtypes import TORCH, to_numpy
 from npujax.device.geometry import Geometry, contiguous, geometry_of, memory_order
 from npujax.device.signature import NUMBERS, Operator, Use
-from npujax.device.storage import read, storage_of, type_of, with_dtype, with_layout, wrap
+from npujax.device.storage import read, saturated, type_of, with_dtype, with_layout, wrap
 from npujax.formats import rules
-from npujax.formats.ids import Format
+from npujax.formats.ids import Format, layout_of
 from npujax.graph import Op, Ref, Type, Value, scalar
 from npujax.lowering.kernel import kernel, traced_results
 from npujax.lowering.registry import Lowering
-from npujax.precision import Precision
+from npujax.precision import Policy, Precision
 from npujax.precision.cube import cube_steps
 from npujax.runtime import xla
-from npujax.runtime.stream import stream
-from npujax.settings import Settings
+from npujax.settings import Change, Settings
 
 Slot = tuple[Geometry, Format]
 _ABSENT = Type((0,), np.dtype(np.float32))
@@ -45,13 +44,11 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    op: Op
+    captured: Captured
     slots: Sequence[Slot | None]
     """One for each result of the torch op. None where it is undefined."""
     structure: pytree.TreeSpec | None
     """How the results nest. None for a single tensor."""
-    draws: int = 0
-    constants: Sequence[Value] = ()
     mutates: Sequence[str] = ()
     """The parameters that the op's further results are written to."""
     filler: tuple[int, torch.dtype] | None = None
@@ -59,11 +56,8 @@ class Plan:
 
     def record(self, operands: list[Value], generator: torch.Generator | None) -> list[Value]:
         if self.filler is not None:
-            _check_range(self.op.name, operands[self.filler[0]].data, self.filler[1])
-        for _ in range(self.draws):
-            operands += random_words(generator)
-        operands += self.constants
-        return stream.trace.record(self.op, operands)
+            _check_range(self.captured.op.name, operands[self.filler[0]].data, self.filler[1])
+        return self.captured.record(operands, generator)
 
 
 def _check_range(op: str, number: Any, dtype: torch.dtype) -> None:
@@ -104,13 +98,10 @@ class Call:
     def slot(self, geometry: Geometry) -> Slot:
         if memory_order(geometry) is None:
             geometry = contiguous(*geometry[:2])
-        overload, lowering = self.operator.overload, self.operator.lowering
+        operands = [formats.operand(x) for x in self.tensors() if not x.is_cpu]
+        known = self.operator
         format_ = rules.output_format(
-            geometry[1],
-            [(storage_of(x).format, tuple(x.shape)) for x in self.tensors() if not x.is_cpu],
-            pointwise=(lowering is not None and lowering.pointwise)
-            or (overload is not None and torch.Tag.pointwise in overload.tags),
-            allow_internal=self.settings.allow_internal_format,
+            known.base, type_of(geometry), operands, self.settings, pointwise=known.pointwise
         )
         xla.check_fits(
             f"the result of {self.operator.name}, of size {list(geometry[1])},", type_of(geometry).nbytes
@@ -176,6 +167,15 @@ def _narrowed(traced: Any, call: Call, lowering: Lowering) -> Any:
     return pytree.tree_unflatten([t.to(floats[0]) if n else t for t, n in zip(types, narrow)], structure)
 
 
+def _saturates(call: Call, results: Sequence[Type]) -> bool:
+    """Results that are computed saturate. Those that are only copied or selected keep their infinities."""
+    if not call.settings.saturate:
+        return False
+    if call.operator.base == "_to_copy":
+        return precision.can_overflow(call.types[0].dtype, results[0].dtype)
+    return call.operator.precision is not Precision.EXACT and call.operator.base != "where"
+
+
 def _lower(call: Call, lowering: Lowering) -> Plan:
     templates, names = _templates(call)
     draws = int("key" in lowering.keywords)
@@ -195,6 +195,7 @@ def _lower(call: Call, lowering: Lowering) -> Plan:
             common=_common_dtype(call, lowering, results),
             keep=(*lowering.keep, *["key"] * draws),
             cube=cube_steps(lowering.precision, call.settings),
+            saturate=_saturates(call, results),
         )
         return Op(call.operator.name, tuple(operands), results, args, kwargs, lowering.pointwise, policy)
 
@@ -216,7 +217,8 @@ def _lower(call: Call, lowering: Lowering) -> Plan:
     filler = None
     if lowering.precision is Precision.EXACT and "value" in names and operands[names.index("value")].host:
         filler = names.index("value"), TORCH[op.results[0].dtype]
-    return Plan(op.replace(may_fail=may_fail), slots, structure, draws, (), lowering.mutates, filler)
+    op = op.replace(may_fail=may_fail, may_overflow=isinstance(op.policy, Policy) and op.policy.saturate)
+    return Plan(Captured(op, draws), slots, structure, lowering.mutates, filler)
 
 
 def _with_context(call: Call, trace: Callable[[Op], Any], op: Op) -> Any:
@@ -230,48 +232,40 @@ def _with_context(call: Call, trace: Callable[[Op], Any], op: Op) -> Any:
         ) from error
 
 
-def apply_decomposition(call: Call, stand_in: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
+def decomposed(call: Call, slots: Sequence[Slot | None], stand_in: Callable[[Tensor], Tensor]) -> list[Value]:
+    """Run an op's decomposition, and give its results the types that torch declares for them."""
     entry = routes.DECOMPOSITIONS[call.operator.overload]  # type: ignore[index]
 
     def prepare(x: Tensor) -> Tensor:
         x = stand_in(x)
         return x.float() if entry.widen and x.dtype in _HALVES else x
 
-    with private.below_autograd():
+    def conform(result: Tensor | None, slot: Slot | None) -> Value:
+        geometry, format_ = slot or (contiguous(torch.float32, [0]), Format.ND)
+        if result is None or 0 in geometry[1]:
+            return read(wrap(None, geometry, format_))
+        value = with_dtype(read(result.reshape(geometry[1])), geometry[0])
+        return with_layout(saturated(value) if _saturates(call, [value.type]) else value, layout_of(format_))
+
+    with private.below_autograd(), Change(decomposing=True):
         args, kwargs = pytree.tree_map_only(Tensor, prepare, (call.args, call.kwargs))
-        return pytree.tree_leaves(entry.fn(*args, **kwargs))
-
-
-def conform(results: Sequence[Tensor | None], slots: Sequence[Slot | None]) -> list[Value]:
-    """A decomposition's results, with the types that torch declares for them."""
-    values = []
-    for result, slot in zip(results, slots, strict=True):
-        if slot is None or result is None or 0 in slot[0][1]:
-            result = wrap(None, *(slot or (contiguous(torch.float32, [0]), Format.ND)))
-        elif result.shape != slot[0][1]:
-            result = result.reshape(slot[0][1])
-        value = read(result) if slot is None else with_dtype(read(result), slot[0][0])
-        values.append(with_layout(value, None if slot is None else type_of(*slot).layout))
-    return values
+        return [
+            conform(*pair) for pair in zip(pytree.tree_leaves(entry.fn(*args, **kwargs)), slots, strict=True)
+        ]
 
 
 def _decompose(call: Call) -> Plan:
     slots, structure = call.slots(call.infer())
 
     def body(placeholders: list[Value]) -> list[Value]:
-        values = iter(placeholders)
+        values = (with_layout(value, None) for value in placeholders)
+        return decomposed(call, slots, lambda x: wrap(next(values), contiguous(x.dtype, x.shape), Format.ND))
 
-        def stand_in(x: Tensor) -> Tensor:
-            return wrap(with_layout(next(values), None), contiguous(x.dtype, x.shape), Format.ND)
-
-        with private.below_autograd():
-            return conform(apply_decomposition(call, stand_in), slots)
-
-    op, draws, constants = capture(call.operator.name, call.types, body)
-    return Plan(op, slots, structure, draws, constants)
+    return Plan(capture(call.operator.name, call.types, body), slots, structure)
 
 
 def make_plan(call: Call) -> Plan:
     """Raises `Unsupported` if the lowering declines, and `ValueNeeded` if the decomposition reads a value."""
+    refusals.check(call.operator.name, call.given, call.operator.precision)
     lowering = call.operator.lowering
     return _decompose(call) if lowering is None else _lower(call, lowering)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Key = torch._C.DispatchKey
 _CPU = torch._C.DispatchKeySet(Key.CPU)
@@ -25,19 +28,31 @@ def backend_name() -> str:
     return torch._C._get_privateuse1_backend_name()
 
 
+def hidden_from_dynamo(fn: F) -> F:
+    """Keep torch.compile from tracing a kernel that runs between two of its graphs. Free at each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
+
+
 def metadata_kernel(op: OpOverload) -> Callable[..., Any]:
     """The CPU kernel of an op that touches only sizes, strides and the storage pointer."""
     redispatch = op._handle.redispatch_boxed
-    return lambda *args, **kwargs: redispatch(_CPU, *args, **kwargs)
+    return functools.partial(redispatch, _CPU)
 
 
 set_storage = metadata_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
 
 def tensor_on(
-    storage: torch.UntypedStorage, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    offset: int = 0,
 ) -> Tensor:
-    return set_storage(_blank_tensor((0,), dtype), storage, 0, shape, stride)
+    return set_storage(_blank_tensor((0,), dtype), storage, offset, shape, stride)
 
 
 def has_kernel(op: OpOverload, key: Any) -> bool:
@@ -57,3 +72,10 @@ def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(op)
+
+
+def aot_backend(compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """A Dynamo backend that hands `compiler` the forward and backward graphs, in ATen ops."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)

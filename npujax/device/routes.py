@@ -29,9 +29,9 @@ DECOMPOSITIONS: dict[OpOverload, Decomposition] = {}
 HANDLERS: dict[OpOverload, Callable[..., Any]] = {}
 
 
-def _overloads(name: str) -> list[OpOverload]:
+def _overloads(name: str, *, differentiable: bool = True) -> list[OpOverload]:
     found = schema.overloads(qualified(name))
-    if any(map(schema.is_implicit, found)):
+    if differentiable and any(map(schema.is_implicit, found)):
         raise ValueError(f"torch splits {name} above autograd, so a kernel for it would lose its gradient")
     return found
 
@@ -73,15 +73,16 @@ def borrow(*names: str, widen: bool = True) -> None:
             _enter(DECOMPOSITIONS, op, Decomposition(fn, widen))
 
 
-def handler(*names: str) -> Callable[[F], F]:
+def handler(*names: str, differentiable: bool = True) -> Callable[[F], F]:
     """Run this function on every call, with the op as its first argument and the real tensors behind it.
 
     For what a trace cannot hold: changing metadata, reading a value to learn a size, mutating several
     arguments, or adapting arguments before `dispatch.run` sends the op on to its lowering or decomposition.
+    An op that torch would split above autograd may have one only if it is not `differentiable`.
     """
 
     def decorate(fn: F) -> F:
-        for op in (op for name in names for op in _overloads(name)):
+        for op in (op for name in names for op in _overloads(name, differentiable=differentiable)):
             _enter(HANDLERS, op, fn)
         return fn
 

@@ -22,7 +22,8 @@ def _packet(namespace: str, name: str) -> list[OpOverload]:
 
 def is_implicit(op: OpOverload) -> bool:
     """torch splits such an op above autograd. A device kernel for it would silently lose its gradient."""
-    return private.has_kernel(op, private.Key.CompositeImplicitAutograd)
+    implicit = private.has_kernel(op, private.Key.CompositeImplicitAutograd)
+    return implicit and not private.has_kernel(op, private.Key.CPU)  # As the CPU does, so may we.
 
 
 def overloads(name: str) -> list[OpOverload]:

@@ -15,8 +15,10 @@ from torch._ops import OpOverload
 from npujax.device import routes, schema
 from npujax.device.storage import read_from
 from npujax.device.transfer import upload
+from npujax.formats.ids import INTERNAL
 from npujax.graph import Value, scalar
 from npujax.lowering.registry import LOWERINGS, Lowering
+from npujax.precision import Precision
 
 NUMBERS = (bool, int, float, complex)
 
@@ -41,6 +43,22 @@ class Operator:
     """Every parameter, in order."""
     positional: tuple[str, ...]
     defaults: dict[str, Any]
+
+    @property
+    def base(self) -> str:
+        """The name without namespace and overload."""
+        return self.name.partition("::")[2].partition(".")[0]
+
+    @property
+    def pointwise(self) -> bool:
+        tagged = self.overload is not None and torch.Tag.pointwise in self.overload.tags
+        return tagged or (self.lowering is not None and self.lowering.pointwise)
+
+    @property
+    def precision(self) -> Precision:
+        if self.lowering is not None:
+            return self.lowering.precision
+        return Precision.WIDEN if routes.DECOMPOSITIONS[self.overload].widen else Precision.EXACT  # type: ignore[index]
 
 
 def _use(name: str, kind: str, lowering: Lowering | None) -> Use:
@@ -94,7 +112,9 @@ def _describe(op: Operator, name: str, x: Any, operands: list[Value]) -> Hashabl
             return geometry, storage and storage.format
         value = upload(x) if storage is None else read_from(storage, x, geometry)
         operands.append(value)
-        return geometry, storage and storage.format, value.type.layout
+        # Some format rules look at how a view lies in its packed storage.
+        packed = storage is not None and storage.format in INTERNAL and storage.geometry
+        return geometry, storage and storage.format, packed
     kind = type(x)
     if kind in NUMBERS:
         if use is not Use.RUNTIME:

@@ -7,6 +7,8 @@ points at a made-up address and carries our `Storage` as an attribute.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,6 +21,7 @@ from npujax.formats.ids import INTERNAL, Format, layout_of
 from npujax.formats.rules import default_format
 from npujax.graph import Op, Type, Value, primitive, scalar
 from npujax.lowering.strided import window
+from npujax.precision import can_overflow, is_float
 from npujax.runtime import xla
 from npujax.runtime.stream import stale, stream
 
@@ -54,7 +57,10 @@ memory = Memory()
 class Storage:
     """The value has the logical shape of `geometry`, which is dense. None stands for uninitialised memory."""
 
-    __slots__ = ("format", "geometry", "nbytes", "value")
+    observer: ClassVar[Callable[..., None] | None] = None
+    """Told of each access while an NPUGraph is captured."""
+
+    __slots__ = ("__weakref__", "format", "geometry", "nbytes", "value")
 
     def __init__(self, geometry: Geometry, format_: Format, value: Value | None = None) -> None:
         self.value: Value | None = None
@@ -68,6 +74,8 @@ class Storage:
         self.assign(value)
 
     def assign(self, value: Value | None) -> None:
+        if Storage.observer is not None:
+            Storage.observer(self, reading=False)
         old, self.value = self.value, value
         if value is not None:
             value.hold()
@@ -85,11 +93,19 @@ class Storage:
         return type_of(self.geometry, self.format)
 
     def current(self) -> Value:
+        if Storage.observer is not None:
+            Storage.observer(self, reading=True)
         if self.value is None:
             return emit("zeros", self.type)
         if self.value.error is not None:
             raise stale(self.value.error)
         return self.value
+
+    def guarded(self, value: Value, geometry: Geometry, offset: int) -> Value:
+        """What to write to a view, so that it stays as it is if a check behind `value` fails."""
+        if not value.risky or self.value is None or self.value.error is not None or stream.capturing:
+            return value
+        return emit("guard", value.type, _view(self.value, self.geometry, geometry, offset), value)
 
     def untyped(self) -> UntypedStorage:
         """A new torch storage object for this storage."""
@@ -133,7 +149,7 @@ def allocate(geometry: Geometry, format_: Format | None = None) -> Tensor:
 def _primitive(name: str, operands: tuple[Type, ...], result: Type, static: tuple[object, ...]) -> Op:
     xla.check_fits(f"a {TORCH[result.dtype]} tensor of size {list(result.shape)}", result.nbytes)
     pointwise = name in ("convert", "guard", "conjugate", "negate")
-    return primitive(name, operands, result, *static, pointwise=pointwise)
+    return primitive(name, operands, result, *static, pointwise=pointwise, may_overflow=name == "saturate")
 
 
 def emit(name: str, result: Type, *operands: Value, static: tuple[object, ...] = ()) -> Value:
@@ -150,7 +166,18 @@ def with_layout(value: Value, layout: Format | None) -> Value:
 
 def with_dtype(value: Value, dtype: torch.dtype) -> Value:
     target = to_numpy(dtype)
-    return value if value.type.dtype == target else emit("convert", value.type.to(target), value)
+    if value.type.dtype == target:
+        return value
+    converted = emit("convert", value.type.to(target), value)
+    return (
+        saturated(converted)
+        if settings.current().saturate and can_overflow(value.type.dtype, target)
+        else converted
+    )
+
+
+def saturated(value: Value) -> Value:
+    return emit("saturate", value.type, value) if is_float(value.type.dtype) else value
 
 
 @functools.lru_cache(maxsize=16384)
@@ -197,9 +224,7 @@ def write(tensor: Tensor, value: Value) -> None:
         return
     storage, offset = storage_of(tensor), tensor.storage_offset()
     held, layout = storage.geometry, storage.format if storage.format in INTERNAL else None
-    value = _resolve_bits(tensor, with_dtype(value, tensor.dtype))
-    if value.risky and storage.value is not None and storage.value.error is None and not stream.capturing:
-        value = emit("guard", value.type, _view(storage.value, held, geometry, offset), value)
+    value = storage.guarded(_resolve_bits(tensor, with_dtype(value, tensor.dtype)), geometry, offset)
     if geometry == held or fills(geometry, storage.nbytes):
         storage.assign(with_layout(_view(value, geometry, held, 0), layout))
     else:

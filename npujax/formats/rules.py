@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from npujax.formats.ids import INTERNAL, Format
+from npujax.formats.packing import physical
+from npujax.graph import Type
+from npujax.settings import Settings
 
 Shape = tuple[int, ...]
 
@@ -20,9 +27,14 @@ def _fits(format_: Format, rank: int) -> bool:
     return rank >= 5 if INTERNAL.get(format_) is Format.NCDHW else True
 
 
-def allocated_format(op: str, wanted: Format, shape: Shape) -> Format:
+def allocated_format(op: str, wanted: Format, shape: Shape, *, allow_internal: bool = True) -> Format:
     """What a new tensor of this shape gets when `wanted` is asked for."""
     rank = len(shape)
+    if wanted in INTERNAL and not allow_internal:
+        warnings.warn(
+            "torch.npu.config.allow_internal_format is off, so results get base formats", stacklevel=1
+        )
+        wanted = INTERNAL[wanted]
     if rank == 0 or (shape == (1,) and INTERNAL.get(wanted) is Format.ND):
         return Format.ND
     if not _fits(wanted, rank):
@@ -35,23 +47,97 @@ def allocated_format(op: str, wanted: Format, shape: Shape) -> Format:
     return wanted
 
 
-def cast_format(op: str, source: Format, wanted: Format, shape: Shape) -> Format:
+def cast_format(op: str, source: Format, wanted: Format, shape: Shape, settings: Settings) -> Format:
     """What `npu_format_cast` gives."""
     if source is wanted or (source not in INTERNAL and wanted not in INTERNAL):
         return wanted
     if source in INTERNAL and wanted in INTERNAL and INTERNAL[source] is not INTERNAL[wanted]:
         raise RuntimeError(f"{op}: unsupported cast from {source} to {wanted}; cast to a base format between")
-    return allocated_format(op, wanted, shape)
+    # The newer chips cast with a kernel that does not read the flag.
+    allowed = settings.allow_internal_format or settings.chip.aclop != "default"
+    return allocated_format(op, wanted, shape, allow_internal=allowed)
+
+
+class Operand(NamedTuple):
+    shape: Shape
+    format: Format
+    stored: Type
+    """The type of its storage's value."""
+    contiguous: bool
+
+
+Rule = Callable[[Type, Sequence[Operand], Settings], Format | None]
+
+
+def _follow(result: Type, operands: Sequence[Operand], settings: Settings) -> Format | None:
+    return next((operand.format for operand in operands if operand.shape), None)
+
+
+def _follow_if_alike(result: Type, operands: Sequence[Operand], settings: Settings) -> Format | None:
+    """For ops with further outputs, such as statistics, which stay in base formats."""
+    return operands[0].format if result.ndim == len(operands[0].shape) else None
+
+
+def _convolution(result: Type, operands: Sequence[Operand], settings: Settings) -> Format | None:
+    if result.ndim == 5:
+        return Format.NDC1HWC0
+    return Format.NC1HWC0 if result.ndim == 4 and result.dtype == np.float16 else Format.NCHW
+
+
+def _matmul(result: Type, operands: Sequence[Operand], settings: Settings) -> Format | None:
+    return Format.FRACTAL_NZ if result.dtype == np.float16 and not settings.matmul_nd else Format.ND
+
+
+def _cat(result: Type, operands: Sequence[Operand], settings: Settings) -> Format | None:
+    ragged = any(len(operand.shape) == 4 and operand.shape[1] % 16 for operand in operands)
+    return INTERNAL.get(operands[0].format) if ragged else operands[0].format
+
+
+def _clone(result: Type, operands: Sequence[Operand], settings: Settings) -> Format | None:
+    (x,) = operands
+    if x.format is Format.FRACTAL_NZ:
+        kept = x.shape[-2:] == x.stored.shape[-2:]
+    else:
+        kept = (
+            x.shape == x.stored.shape and len(x.shape) >= 2 and physical(x.stored).size == math.prod(x.shape)
+        )
+    return x.format if kept and x.contiguous and x.format in INTERNAL else None
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("_softmax", "_log_softmax", "avg_pool2d", "_adaptive_avg_pool2d"), _follow),
+    **dict.fromkeys(("native_batch_norm", "max_pool2d_with_indices"), _follow_if_alike),
+    **dict.fromkeys(("mm", "bmm"), _matmul),
+    "convolution": _convolution,
+    "max_pool3d_with_indices": lambda *_: Format.NDC1HWC0,
+    "sum": lambda *_: Format.ND,
+    "cat": _cat,
+    "clone": _clone,
+    "empty_like": lambda _, operands, __: operands[0].format if operands[0].format in INTERNAL else None,
+    "_to_copy": lambda *_: None,
+}
+
+
+def requested_format(
+    op: str, result: Type, operands: Sequence[Operand], settings: Settings, *, pointwise: bool
+) -> Format | None:
+    """The format that an op's kernel asks for. None: the default, as for all kernels of the newer family."""
+    older = settings.jit_compile or any(operand.format in INTERNAL for operand in operands)
+    if op == "convolution" and result.ndim < 5:
+        older |= settings.allow_internal_format
+    rule = _RULES.get(op, _follow if pointwise else None)
+    if not older or settings.chip.aclop == "absent" or rule is None or not operands:
+        return None
+    wanted = rule(result, operands, settings)
+    return wanted if wanted is not None and _fits(wanted, result.ndim) else None
 
 
 def output_format(
-    shape: Shape, operands: Sequence[tuple[Format, Shape]], *, pointwise: bool, allow_internal: bool
+    op: str, result: Type, operands: Sequence[Operand], settings: Settings, *, pointwise: bool = False
 ) -> Format:
-    """The format of an op's new output, given those of its tensor operands."""
-    first = next((format_ for format_, operand_shape in operands if operand_shape), None)
-    if pointwise and allow_internal and first in INTERNAL and _fits(first, len(shape)):
-        return allocated_format("", first, shape) if len(shape) > 1 or first in _ANY_RANK else Format.ND
-    return default_format(len(shape))
-
-
-_ANY_RANK = (Format.NC1HWC0, Format.FRACTAL_Z)
+    """The format of an op's new output."""
+    wanted = requested_format(op, result, operands, settings, pointwise=pointwise)
+    if wanted is None or (result.dtype == np.float64 and wanted in INTERNAL):
+        return default_format(result.ndim)
+    forced = _RULES.get(op) is _matmul
+    return allocated_format(op, wanted, result.shape, allow_internal=forced or settings.allow_internal_format)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,18 +46,18 @@ def prune(graph: Graph) -> Graph:
     return rewrite(graph, lambda b, op, args: b.emit(op, args) if keep.pop() else [-1] * len(op.results))
 
 
-def pack_scalars(graph: Graph) -> tuple[Graph, Callable[[Sequence[Any]], list[Any]]]:
-    """Pass all host numbers of a dtype as one vector, behind the other inputs.
+def pack_scalars(graph: Graph, first: int = 0) -> tuple[Graph, Callable[[Sequence[Any]], list[Any]]]:
+    """Pass all host numbers of a dtype, from input `first` on, as one vector behind the other inputs.
 
     An optimizer step has thousands, and each argument of a call costs microseconds. Also returns the
     function that turns the old graph's arguments into the new one's.
     """
-    arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
-    counts = Counter(type_.dtype for type_ in graph.inputs if type_.host)
-    groups = {
-        dtype: [i for i, t in enumerate(graph.inputs) if t.host and t.dtype == dtype] for dtype in counts
-    }
-    builder = Builder([graph.inputs[i] for i in arrays] + [Type((n,), dtype) for dtype, n in counts.items()])
+    arrays: list[int] = []
+    groups: dict[np.dtype, list[int]] = defaultdict(list)
+    for i, type_ in enumerate(graph.inputs):
+        (groups[type_.dtype] if type_.host and i >= first else arrays).append(i)
+    vectors = [Type((len(members),), dtype) for dtype, members in groups.items()]
+    builder = Builder([graph.inputs[i] for i in arrays] + vectors)
     renamed = {old: new for new, old in enumerate(arrays)}
     for vector, members in enumerate(groups.values(), len(arrays)):
         types = tuple(graph.inputs[i] for i in members)

@@ -38,8 +38,9 @@ class Value:
         if not self.holders and self.node is not None:
             self.node.trace.live.pop(self, None)
 
-    def resolve(self, data: Any, error: Exception | None = None) -> None:
-        self.data, self.error, self.node, self.risky = data, error, None, False
+    def resolve(self, result: Any) -> None:
+        self.data, self.error = (None, result) if isinstance(result, Exception) else (result, None)
+        self.node, self.risky = None, False
 
 
 class Node:

@@ -17,6 +17,10 @@ class Check(NamedTuple):
     message: str
 
 
+OVERFLOW = Check(FloatingPointError, "")
+"""Not an error: it sets the chip's overflow flag."""
+
+
 Flag = tuple[Array, Array]
 """Whether a check failed, and the number that its message quotes."""
 
@@ -43,6 +47,10 @@ def require(ok: ArrayLike, error: type[Exception], message: str, quoting: Array 
     lowest = jnp.iinfo(jnp.int64).min
     culprit = jnp.int64(0) if quoting is None else jnp.where(bad, quoting.astype(jnp.int64), lowest).max()
     _collected.get().append((Check(error, message), (bad.any(), culprit)))
+
+
+def flag_overflow(overflowed: Array) -> None:
+    require(~overflowed, *OVERFLOW)
 
 
 def in_bounds(

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.checks import flag_overflow
 from npujax.lowering.registry import primitive
 from npujax.precision import compute_dtype, is_float
 
@@ -39,6 +40,12 @@ def round_hf32(x: Array, bits: int) -> Array:
     word = lax.bitcast_convert_type(x, jnp.uint32)
     rounded = (word + (1 << (dropped - 1))) >> dropped << dropped
     return jnp.where(jnp.isnan(x), x, lax.bitcast_convert_type(rounded, jnp.float32))
+
+
+@primitive
+def saturate(x: Array) -> Array:
+    flag_overflow(~jnp.isfinite(x))
+    return jnp.nan_to_num(x)
 
 
 @primitive

@@ -8,6 +8,7 @@ from npujax.npu.devices import (
     device,
     device_count,
     get_device_name,
+    get_device_properties,
     init,
     is_available,
     is_bf16_supported,
@@ -15,7 +16,8 @@ from npujax.npu.devices import (
     set_device,
     synchronize,
 )
-from npujax.npu.options import config, conv, is_jit_compile_false, matmul, set_compile_mode
+from npujax.npu.graphs import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
+from npujax.npu.options import config, conv, is_jit_compile_false, matmul, set_compile_mode, set_option
 from npujax.npu.random import (
     get_rng_state,
     get_rng_state_all,
@@ -27,6 +29,14 @@ from npujax.npu.random import (
     set_rng_state,
     set_rng_state_all,
 )
+from npujax.npu.utils import (
+    clear_npu_overflow_flag,
+    get_npu_overflow_flag,
+    get_soc_version,
+    is_support_inf_nan,
+    npu_check_overflow,
+)
+from npujax.settings import CubeMathType
 
 _lazy_init = init  # torch calls this before it makes the first npu tensor.
 

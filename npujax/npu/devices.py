@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -70,8 +71,23 @@ def get_device_name(device_name: Any = None) -> str:
     return settings.current().chip.name
 
 
-def is_bf16_supported() -> bool:
-    return True
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    total_memory: int
+    cube_core_num: int
+    vector_core_num: int
+    multi_processor_count: int
+
+
+def get_device_properties(device_name: Any = None) -> DeviceProperties:
+    index_of(device_name)
+    chip = settings.current().chip
+    return DeviceProperties(chip.name, chip.memory, chip.cube_cores, chip.vector_cores, chip.vector_cores)
+
+
+def is_bf16_supported(including_emulation: bool = False) -> bool:
+    return settings.current().chip.bf16
 
 
 def synchronize(device: Any = None) -> None:

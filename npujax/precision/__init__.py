@@ -1,6 +1,4 @@
 """Dtype policies: what an op computes in, and where it rounds."""
 
 from npujax.precision.passes import apply_policies, bare
-from npujax.precision.policy import Policy, Precision, compute_dtype, is_float, is_half, resolve
-
-__all__ = ["Policy", "Precision", "apply_policies", "bare", "compute_dtype", "is_float", "is_half", "resolve"]
+from npujax.precision.policy import Policy, Precision, can_overflow, compute_dtype, is_float, is_half, resolve

@@ -2,10 +2,39 @@
 
 from __future__ import annotations
 
-from npujax.precision.policy import HF32, Precision, Step
-from npujax.settings import Settings
+import numpy as np
+
+from npujax import chips
+from npujax.precision.policy import FLOAT32, HF32, SATURATE, Precision, Step
+from npujax.settings import CubeMathType, Settings
+
+_DERIVED = {
+    # (HF32 allowed, fp16 allowed)
+    (False, False): CubeMathType.KEEP_DTYPE,
+    (True, True): CubeMathType.ALLOW_FP32_DOWN_PRECISION,
+    (False, True): CubeMathType.USE_FP16,
+    (True, False): CubeMathType.USE_HF32,
+}
+
+
+def _math_type(kind: Precision, settings: Settings) -> CubeMathType | None:
+    if kind not in (Precision.MATMUL, Precision.CONV) or settings.chip is chips.IDEAL:
+        return None
+    if kind is Precision.MATMUL and settings.cube_math_type is not None:
+        return settings.cube_math_type
+    hf32 = settings.matmul_hf32 if kind is Precision.MATMUL else settings.conv_hf32
+    return _DERIVED[hf32, settings.precision_mode == "allow_fp32_to_fp16"]
+
+
+def needs_fp32_cube(kind: Precision, settings: Settings) -> bool:
+    return _math_type(kind, settings) in (CubeMathType.KEEP_DTYPE, CubeMathType.USE_HF32)
 
 
 def cube_steps(kind: Precision, settings: Settings) -> tuple[Step, ...]:
-    allowed = {Precision.MATMUL: settings.matmul_hf32, Precision.CONV: settings.conv_hf32}.get(kind, False)
-    return (HF32(settings.chip.hf32_bits),) if allowed and settings.chip.hf32_bits else ()
+    math_type, chip = _math_type(kind, settings), settings.chip
+    if math_type is None:
+        return ()
+    if math_type is CubeMathType.USE_FP16 or not chip.cube_fp32:
+        return (np.dtype(np.float16), *[SATURATE] * settings.saturate, FLOAT32)
+    rounds = math_type in (CubeMathType.ALLOW_FP32_DOWN_PRECISION, CubeMathType.USE_HF32)
+    return (HF32(chip.hf32_bits),) if rounds and chip.hf32_bits else ()

@@ -40,7 +40,14 @@ class HF32(NamedTuple):
     bits: int
 
 
-Step = np.dtype | HF32
+class _Saturate(enum.Enum):
+    SATURATE = enum.auto()
+
+
+SATURATE = _Saturate.SATURATE
+"""Infinities become the largest finite values and NaN becomes zero, and either sets the overflow flag."""
+
+Step = np.dtype | HF32 | _Saturate
 
 
 class Policy(NamedTuple):
@@ -48,6 +55,8 @@ class Policy(NamedTuple):
     """What each operand passes through on its way into the lowering."""
     results: tuple[np.dtype, ...]
     """The dtypes that the lowering computes its results in."""
+    saturate: bool
+    """Whether floating results saturate once they are rounded."""
 
 
 def is_half(dtype: np.dtype) -> bool:
@@ -62,13 +71,22 @@ def compute_dtype(dtype: np.dtype) -> np.dtype:
     return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
+def can_overflow(source: np.dtype, target: np.dtype) -> bool:
+    """Whether a cast can make a finite value infinite."""
+    if not is_float(target) or source.kind == "b":
+        return False
+    largest = (ml_dtypes.iinfo if source.kind in "iu" else ml_dtypes.finfo)(source).max
+    return float(largest) > float(ml_dtypes.finfo(target).max)
+
+
 def _changes(start: np.dtype, steps: Sequence[Step]) -> tuple[Step, ...]:
     """The steps that do something."""
-    kept = []
+    kept: list[Step] = []
     for step in steps:
-        if isinstance(step, HF32) or step != start:
+        if not isinstance(step, np.dtype):
             kept.append(step)
-        start = start if isinstance(step, HF32) else step
+        elif step != start:
+            kept.append(start := step)
     return tuple(kept)
 
 
@@ -80,6 +98,7 @@ def resolve(
     common: np.dtype,
     keep: Sequence[str] = (),
     cube: Sequence[Step] = (),
+    saturate: bool = False,
 ) -> Policy:
     """The policy of one call.
 
@@ -106,6 +125,7 @@ def resolve(
     return Policy(
         tuple(_changes(type_.dtype, steps(name, type_)) for name, type_ in operands),
         tuple(t.dtype if kind is Precision.EXACT else compute_dtype(t.dtype) for t in results),
+        saturate and any(is_float(t.dtype) for t in results),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array
 from npujax import graph as ir
 from npujax.formats import passes as layout
 from npujax.graph import Graph
-from npujax.lowering.checks import Check, Flag
+from npujax.lowering.checks import OVERFLOW, Check, Flag
 from npujax.lowering.kernel import kernel, tracing
 from npujax.precision import apply_policies
 from npujax.runtime import xla
@@ -56,6 +56,7 @@ class Lowered:
     def program(self, *inputs: Array) -> tuple[list[Array], Array | None]:
         values = list(inputs)
         flags: list[Flag] = []
+        overflows: list[Array] = []
         depends: list[frozenset[int]] = [frozenset()] * len(values)
 
         @functools.cache
@@ -70,14 +71,27 @@ class Lowered:
                 continue
             compiled = kernel(op)
             results, raised = compiled.apply(*[values[arg] for arg in args])
+            if compiled.checks == (OVERFLOW,):
+                overflows.append(raised.pop()[0])
             own = frozenset(range(len(flags), len(flags) + len(raised)))
             values += results
             depends += [own.union(*(depends[arg] for arg in args))] * len(results)
             flags += raised
-            self.checks += [(op.name, check) for check in compiled.checks]
+            self.checks += [(op.name, check) for check in compiled.checks if check != OVERFLOW]
         self.depends = [depends[output] for output in self.graph.outputs]
+        if overflows:
+            flags.append((functools.reduce(jnp.logical_or, overflows), jnp.int64(0)))
+            self.checks.append(("", OVERFLOW))
         report = jnp.array([(flag.astype(jnp.int64), quoted) for flag, quoted in flags]) if flags else None
         return [values[output] for output in self.graph.outputs], report
+
+
+class Outcome(NamedTuple):
+    outputs: list[Any]
+    """An array, or the error that spoils it."""
+    error: Exception | None = None
+    """The first error of the run."""
+    overflowed: bool = False
 
 
 class Program:
@@ -93,23 +107,22 @@ class Program:
             total = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
             xla.check_fits(f"a program of {len(graph.nodes)} ops", total - use.alias_size_in_bytes)
 
-    def __call__(self, data: Sequence[Any]) -> tuple[list[Array], dict[int, Exception], Exception | None]:
-        """The outputs, the error that spoils each spoilt one, and the first error of the run."""
+    def __call__(self, data: Sequence[Any]) -> Outcome:
         with jax.enable_x64(True):
             outputs, report = self._executable(*self._arguments(data))
         counters.executions += 1
         if report is None or not (report := np.asarray(report))[:, 0].any():
-            return outputs, {}, None
+            return Outcome(outputs)
         errors = {
             i: check.error(f"{name.removesuffix('.default')}: {check.message.format(quoted)}")
             for i, ((name, check), (failed, quoted)) in enumerate(zip(self._checks, report))
-            if failed
+            if failed and check != OVERFLOW
         }
         causes = (checks & errors.keys() for checks in self._depends)
-        return (
-            outputs,
-            {i: errors[min(cause)] for i, cause in enumerate(causes) if cause},
-            errors[min(errors)],
+        return Outcome(
+            [errors[min(cause)] if cause else output for output, cause in zip(outputs, causes)],
+            next(iter(errors.values()), None),
+            self._checks[-1][1] == OVERFLOW and bool(report[-1, 0]),
         )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from npujax import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
 from npujax.runtime import xla
-from npujax.runtime.compiler import compiled
+from npujax.runtime.compiler import Outcome, compiled
 
 MAX_NODES = 4096
 """A trace that nobody reads is run at about this length."""
@@ -29,11 +29,19 @@ class ValueNeeded(BaseException):
     """Code under capture tried to read a value. Not an Exception, so that the code does not swallow it."""
 
 
+class Symbolic(Trace):
+    """A trace of tensors that have no values. It becomes the body of an op, and is never run itself."""
+
+    def refuse_read(self) -> BaseException:
+        return ValueNeeded()
+
+
 class Stream:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.trace = self._pending = Trace()
+        self.trace = Trace()
         self._uploaded = 0
+        self._overflowed = False
         self.last: Op | None = None  # The op of the latest call.
         self._cut_at: Op | None = None
         self._running: deque[weakref.ref[jax.Array]] = deque(maxlen=MAX_NODES)  # The latest outputs.
@@ -41,10 +49,10 @@ class Stream:
 
     @property
     def capturing(self) -> bool:
-        return self.trace is not self._pending
+        return type(self.trace) is not Trace
 
     @contextlib.contextmanager
-    def capture(self, trace: Trace) -> Iterator[None]:
+    def capture(self, trace: Symbolic) -> Iterator[None]:
         """Record into `trace`, and run nothing."""
         with self.lock:
             outer, self.trace = self.trace, trace
@@ -60,7 +68,7 @@ class Stream:
     def step(self) -> None:
         """Called at the end of each op, when every value that matters has a holder."""
         trace = self.trace
-        if trace is not self._pending:
+        if type(trace) is not Trace:
             return
         if settings.current().mode == "eager" or self._uploaded > MAX_UPLOADED:
             self.flush()
@@ -68,6 +76,18 @@ class Stream:
             # Cutting a loop at the same op each time gives the same graph each time.
             self._cut_at = self.last
             self.flush()
+
+    def submit(self) -> None:
+        """End the graph here, unless it is being captured."""
+        with self.lock:
+            if self.trace.length and not self.capturing:
+                self.flush()
+
+    def overflow_flag(self, *, clear: bool) -> bool:
+        with self.lock:
+            self.flush()
+            flag, self._overflowed = self._overflowed, self._overflowed and not clear
+        return flag
 
     def fetch(self, value: Value) -> jax.Array:
         """A read: runs all that is pending, and raises its first error."""
@@ -86,12 +106,12 @@ class Stream:
 
     def flush(self, *wanted: Value) -> None:
         with self.lock:
-            if self.capturing:
-                raise ValueNeeded
+            if isinstance(self.trace, Symbolic):
+                raise self.trace.refuse_read()
             trace = self.trace
             outputs = [*trace.live, *(v for v in wanted if v.node is not None and v not in trace.live)]
             error = self._run(trace, outputs) if outputs or trace.effects else None
-            self.trace = self._pending = Trace()
+            self.trace = Trace()
             self._uploaded = 0
             if error is not None:
                 raise error
@@ -103,13 +123,14 @@ class Stream:
             seen.append(graph)
         data = [value.data for value in inputs]
         try:
-            results, spoilt, error = compiled(graph, _donations(inputs, outputs))(data)
+            outcome = compiled(graph, _donations(inputs, outputs))(data)
         except Exception:
-            results, spoilt, error = _run_each(graph, data)
-        for i, (value, result) in enumerate(zip(outputs, results)):
-            value.resolve(None if i in spoilt else result, spoilt.get(i))
+            outcome = _run_each(graph, data)
+        for value, result in zip(outputs, outcome.outputs):
+            value.resolve(result)
+        self._overflowed |= outcome.overflowed
         self._running += [weakref.ref(value.data) for value in outputs if value.data is not None]
-        return error
+        return outcome.error
 
 
 def stale(error: Exception) -> Exception:
@@ -132,34 +153,30 @@ def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, 
     return tuple(donated)
 
 
-def _run_each(graph: Graph, data: list[Any]) -> tuple[list[Any], dict[int, Exception], Exception | None]:
+def _run_alone(op: Op, operands: list[Any]) -> Outcome:
+    spoilt = [x for x in operands if isinstance(x, Exception)]
+    if op.name == "guard":
+        return Outcome([operands[0 if isinstance(operands[1], Exception) else 1]])
+    if spoilt:
+        return Outcome(spoilt[:1] * len(op.results))
+    numbers = tuple(range(len(operands) + len(op.results)))
+    try:
+        return compiled(Graph(op.operands, ((op, numbers[: len(operands)]),), numbers[len(operands) :]), ())(
+            operands
+        )
+    except Exception as error:
+        error.add_note(f"while running {op.name}")
+        return Outcome([error] * len(op.results), error)
+
+
+def _run_each(graph: Graph, data: list[Any]) -> Outcome:
     """Run a graph that XLA rejected node by node, so that the op at fault costs only its own dependants."""
-    values = list(data)
-    errors = []
+    values, error, overflowed = list(data), None, False
     for op, args in graph.nodes:
-        operands = [values[arg] for arg in args]
-        cause = next((x for x in operands if isinstance(x, Exception)), None)
-        if op.name == "guard":
-            values.append(operands[0 if isinstance(operands[1], Exception) else 1])
-            continue
-        if cause is None:
-            count = len(args)
-            alone = Graph(
-                op.operands, ((op, tuple(range(count))),), tuple(range(count, count + len(op.results)))
-            )
-            try:
-                results, _, cause = compiled(alone, ())(operands)
-            except Exception as error:
-                error.add_note(f"while running {op.name}")
-                cause = error
-            errors += [cause] if cause is not None else []
-        values += results if cause is None else [cause] * len(op.results)
-    outputs = [values[output] for output in graph.outputs]
-    return (
-        outputs,
-        {i: x for i, x in enumerate(outputs) if isinstance(x, Exception)},
-        next(iter(errors), None),
-    )
+        outcome = _run_alone(op, [values[arg] for arg in args])
+        values += outcome.outputs
+        error, overflowed = error or outcome.error, overflowed or outcome.overflowed
+    return Outcome([values[output] for output in graph.outputs], error, overflowed)
 
 
 stream = Stream()

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 
-from npujax.device import mutation, private
+from npujax import settings
+from npujax.device import formats, mutation, private, refusals
 from npujax.device.dispatch import evaluate
 from npujax.device.geometry import Geometry, contiguous, extent, fills, flat, geometry_of
 from npujax.device.routes import handler
 from npujax.device.storage import allocate, emit, read, storage_of, type_of, with_dtype, write
 from npujax.device.transfer import download, fetch, upload
-from npujax.formats.rules import default_format
+from npujax.formats.rules import default_format, output_format
 from npujax.npu import devices
 
 
@@ -25,6 +26,15 @@ def _geometry(
     dtype: torch.dtype, size: tuple[int, ...], memory_format: torch.memory_format | None
 ) -> Geometry:
     return geometry_of(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry_like(geometry: Geometry, memory_format: torch.memory_format | None) -> Geometry:
+    like = torch.empty_strided(*geometry[1:], dtype=geometry[0], device="meta")
+    key = private.Key.CompositeExplicitAutograd
+    return geometry_of(
+        private.call_kernel(torch.ops.aten.empty_like.default, key, like, memory_format=memory_format)
+    )
 
 
 def _check_options(op: OpOverload, device: torch.device | None, pin_memory: bool | None) -> None:
@@ -45,6 +55,8 @@ def empty(
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     _check_options(op, device, pin_memory)
+    if memory_format not in (None, torch.contiguous_format) or (dtype and dtype.is_complex):
+        refusals.check(op.name(), {"memory_format": memory_format, "dtype": dtype})
     return allocate(_geometry(dtype or torch.get_default_dtype(), tuple(size), memory_format))
 
 
@@ -62,7 +74,25 @@ def empty_strided(
     _check_options(op, device, pin_memory)
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"{op.name()}: sizes {size} and strides {stride} do not describe a tensor")
+    if dtype and dtype.is_complex:
+        refusals.check(op.name(), {"dtype": dtype})
     return allocate((dtype or torch.get_default_dtype(), tuple(size), tuple(stride)))
+
+
+@handler("empty_like")
+def empty_like(op: OpOverload, self: Tensor, **options: Any) -> Tensor:
+    """Unlike torch's generic kernel, it keeps an internal format."""
+    device = options.get("device") or self.device
+    if not self.device.type == device.type == "npu" or options.get("layout") not in (None, torch.strided):
+        return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
+    _check_options(op, device, options.get("pin_memory"))
+    dtype, memory_format = options.get("dtype") or self.dtype, options.get("memory_format")
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        refusals.check(op.name(), {"self": self, "memory_format": memory_format})
+    geometry = _geometry_like((dtype, self.shape, self.stride()), memory_format)
+    return allocate(
+        geometry, output_format("empty_like", type_of(geometry), [formats.operand(self)], settings.current())
+    )
 
 
 @handler("resize_")

@@ -8,6 +8,8 @@ import torch
 
 from npujax import npu
 from npujax.formats.ids import Format
+from npujax.npu.utils import npu_alloc_float_status, npu_clear_float_status, npu_get_float_status
+from torch_npu import utils
 
 __version__ = torch.__version__.partition("+")[0]
 
@@ -15,7 +17,10 @@ for _name, _module in list(sys.modules.items()):
     if f"{_name}.".startswith("npujax.npu."):
         sys.modules[_name.replace("npujax", "torch_npu", 1)] = _module
 
-_NEED_JAX = dict.fromkeys(("get_npu_format", "npu_format_cast", "npu_format_cast_"), "npujax.device.formats")
+_NEED_JAX = dict.fromkeys(
+    ("empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"),
+    "npujax.device.formats",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+from npujax.npu.utils import get_cann_version

@@ -1,0 +1,75 @@
+"""Capturing a stretch of work once, and replaying it on whatever its tensors then hold."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from npujax.npu import devices
+
+_pools = itertools.count(1)
+_capturing: list[NPUGraph] = []
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """XLA plans each program's memory, so a pool is only a token."""
+    return 0, next(_pools)
+
+
+def is_current_stream_capturing() -> bool:
+    return bool(_capturing)
+
+
+class NPUGraph:
+    def __init__(self) -> None:
+        self._replay: Any = None
+        self._pool = graph_pool_handle()
+        self._open = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def _capture(self, pool: tuple[int, int] | None) -> Iterator[None]:
+        if _capturing or self._replay is not None:
+            raise RuntimeError("NPUGraph: a capture is under way, or this graph has one and needs reset()")
+        devices.init()
+        from npujax.device.replay import Replay
+
+        replay = Replay()
+        _capturing.append(self)
+        try:
+            with replay.capturing():
+                yield
+        finally:
+            _capturing.clear()
+        self._replay, self._pool = replay, pool or self._pool
+
+    def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
+        self._open.enter_context(self._capture(pool))
+
+    def capture_end(self) -> None:
+        if self not in _capturing:
+            raise RuntimeError("NPUGraph.capture_end: there was no capture_begin")
+        self._open.close()
+
+    def replay(self) -> None:
+        if self._replay is None:
+            raise RuntimeError("NPUGraph.replay: nothing has been captured")
+        self._replay()
+
+    def reset(self) -> None:
+        self._replay = None
+
+    def pool(self) -> tuple[int, int]:
+        return self._pool
+
+
+def graph(
+    npu_graph: NPUGraph,
+    pool: tuple[int, int] | None = None,
+    stream: Any = None,
+    auto_dispatch_capture: bool = False,
+    capture_error_mode: str = "global",
+) -> contextlib.AbstractContextManager[None]:
+    """Capture the work of a `with` block into `npu_graph`."""
+    return npu_graph._capture(pool)
