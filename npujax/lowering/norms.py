@@ -1,4 +1,4 @@
-"""Layer, group, RMS and weight normalisation, and their gradients. Statistics stay in fp32 for half inputs."""
+"""Layer, group, RMS and weight normalisation, and their gradients. Statistics stay in fp32."""
 
 from __future__ import annotations
 

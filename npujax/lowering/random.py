@@ -53,7 +53,7 @@ def uniform(x: Type, low: Number, high: Number, *, key: Array) -> Array:
     dtype = _floating("uniform_", x)
     start, end = (cast(jnp.asarray(bound), x.dtype).astype(dtype) for bound in (low, high))
     drawn = (start + splitmix.unit(key, x.shape, dtype) * (end - start)).astype(x.dtype)
-    # What rounds up to the excluded end goes to the start, which has only half a rounding interval of its own.
+    # What rounds up to the excluded end goes to the start, which has only half a rounding interval.
     return jnp.where(drawn < end, drawn, start.astype(x.dtype))
 
 

@@ -1,7 +1,7 @@
 """Random bits from SplitMix64, used as a counter-based generator.
 
-Element i of a draw is a hash of the key and i: a dozen integer ops that fuse into whatever uses them and give the
-same bits on every back end. JAX's own Threefry is a loop on the CPU, which costs more to compile and to run.
+Element i of a draw is a hash of the key and i: a dozen integer ops that fuse into whatever uses them and
+give the same bits on every back end. JAX's Threefry is a loop on the CPU, slower to compile and to run.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The spellings of the norms, and the dtypes and strides of what they return.
 
-A chip saves fp32 statistics for the backward op, as torch.compile expects of an accelerator. The CPU, which the
-ideal chip follows, saves them in the parameters' dtype, and none at all for a batch norm in inference.
+A chip saves fp32 statistics for the backward op, as torch.compile expects of an accelerator. The CPU,
+which the ideal chip follows, saves them in the parameters' dtype, and none for a batch norm in inference.
 """
 
 from __future__ import annotations
@@ -140,5 +140,5 @@ def rms_norm(op: OpOverload, *args: Any) -> Any:
     return run("npujax::rms_norm", *args)
 
 
-# `handler` refuses composite ops, but this one also has a derivative, which torch uses once a device has a kernel.
+# `handler` refuses composite ops, but this one has a derivative, which torch uses if a device has a kernel.
 routes.HANDLERS[aten._fused_rms_norm.default] = rms_norm
