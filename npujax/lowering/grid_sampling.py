@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from npujax.lowering.registry import lowering
-from npujax.lowering.resampling import cubic
+from npujax.lowering.resampling import cubic_centre, cubic_lobe
 
 
 class Interpolation(enum.IntEnum):
@@ -53,7 +53,9 @@ def _neighbours(
     if mode is Interpolation.LINEAR:
         return below + jnp.arange(2, dtype=t.dtype), jnp.concatenate([1 - t, t], -1)
     places = _confined(below + jnp.arange(-1, 3, dtype=t.dtype), size, padding, align_corners)
-    return places, cubic(jnp.concatenate([1 + t, t, 1 - t, 2 - t], -1))
+    return places, jnp.concatenate(
+        [cubic_lobe(1 + t), cubic_centre(t), cubic_centre(1 - t), cubic_lobe(2 - t)], -1
+    )
 
 
 def _check(x: Array, grid: Array, mode: int, padding: int) -> None:

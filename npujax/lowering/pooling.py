@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,9 +29,6 @@ from npujax.lowering.windows import (
 Ints = Sequence[int]
 Reader = tuple[Callable[[Array, int], Array], int]
 """What takes one tap of every window along an axis, and the number of taps."""
-
-MAX_GATHERED_WINDOWS = 9
-"""If no more windows than this overlap, each input looks up its max-pool gradient, and none is scattered."""
 
 
 def _ranked(*names: str, **options: Any) -> Callable[[Callable[..., Any]], None]:
@@ -225,45 +221,36 @@ def fractional_max_pool(rank: int, x: Array, kernel: Ints, size: Ints, samples: 
 
 def _scattered(op: str, x: Array, indices: Array, size: Ints, *, accumulate: bool) -> Array:
     """Planes of this size, with the elements of `x` at their indices and zeros elsewhere."""
-    leading, area = x.shape[: -len(size)], math.prod(size)
+    rank, area = len(size), math.prod(size)
     if x.shape != indices.shape or not jnp.issubdtype(indices.dtype, jnp.signedinteger):
         raise RuntimeError(
             f"{op}: expected integer indices of size {list(x.shape)}, but got {indices.dtype} of size "
             f"{list(indices.shape)}"
         )
-    message = f"Found an invalid max index: {{}} (output volumes are of size {'x'.join(map(str, size))})"
-    require((indices >= 0) & (indices < area), RuntimeError, message, indices)
-    planes = jnp.zeros((math.prod(leading), area), x.dtype)
-    if x.size and area:
-        targets = planes.at[jnp.arange(len(planes))[:, None], indices.reshape(len(planes), -1)]
-        planes = (targets.add if accumulate else targets.set)(x.reshape(len(planes), -1))
-    return planes.reshape(*leading, *size)
+    *batch, channels = x.shape[:-rank]
+    planes = jnp.zeros(math.prod(batch) * area * channels, x.dtype)
+    if planes.size:  # XLA scatters along one axis several times faster than along two.
+        starts = along(jnp.arange(math.prod(batch)) * area, -rank - 2)
+        indices = channels_last(indices, rank)
+        flat = (starts + indices) * channels + jnp.arange(channels)
+        targets = planes.at[jnp.where((indices >= 0) & (indices < area), flat, planes.size).ravel()]
+        planes = (targets.add if accumulate else targets.set)(channels_last(x, rank).ravel())
+    return channels_first(planes.reshape(*batch, *size, channels), rank)
 
 
-@_ranked("max_pool{}d_with_indices_backward", shape_only=("self",))
+@_ranked(
+    "max_pool{}d_with_indices_backward",
+    "adaptive_max_pool{}d_backward",
+    "fractional_max_pool{}d_backward",
+    shape_only=("self",),
+    meta=False,
+)
 def max_pool_backward(rank: int, grad: Array, x: Type, *options: Any) -> Array:
-    size, indices = x.shape[-rank:], options[-1]
-    windows = _sliding(size, grad.shape[-rank:], *options[:4])
-    readers = [each.transposed(n) for each, n in zip(windows, size)]
-    if max(each.step for each in windows) > 1 or math.prod(r.taps for r in readers) > MAX_GATHERED_WINDOWS:
-        return _scattered("max_pool_backward", grad, indices, size, accumulate=True)
-    positions = _positions(size)
-    grad, indices = channels_last(grad, rank), channels_last(indices, rank).astype(positions.dtype)
+    """The indices come last, and say all that the other options would.
 
-    def share(taps: Ints) -> Array:
-        chosen, amount, reached = indices, grad, jnp.bool_(True)
-        for axis, each, t in zip(spatial_axes(rank), readers, taps):
-            chosen, amount = take(chosen, each.first + t, axis), take(amount, each.first + t, axis)
-            reached &= along(t < each.counts, axis)
-        return jnp.where(reached & (chosen == positions), amount, 0)
-
-    shares = map(share, itertools.product(*(range(each.taps) for each in readers)))
-    return channels_first(functools.reduce(jnp.add, shares), rank)
-
-
-@_ranked("adaptive_max_pool{}d_backward", "fractional_max_pool{}d_backward", shape_only=("self",), meta=False)
-def irregular_max_pool_backward(rank: int, grad: Array, x: Type, *options: Any) -> Array:
-    if grad.shape[:-rank] != x.shape[:-rank]:
+    As in torch they are trusted. One outside its plane, which an empty window gives, passes on no gradient.
+    """
+    if grad.shape[:-rank] != x.shape[:-rank] or grad.ndim not in (rank + 1, rank + 2):
         raise RuntimeError(
             f"max_pool_backward: grad_output of size {list(grad.shape)} does not fit an input of size "
             f"{list(x.shape)}"
@@ -279,4 +266,6 @@ def max_unpool(rank: int, x: Array, indices: Array, size: Ints, stride: Ints = (
             f"max_unpool{rank}d: only the batch may be empty and strides must be positive, but got size "
             f"{list(x.shape)} and stride {list(stride)}"
         )
+    message = f"Found an invalid max index: {{}} (output volumes are of size {'x'.join(map(str, size))})"
+    require((indices >= 0) & (indices < math.prod(size)), RuntimeError, message, indices)
     return _scattered(f"max_unpool{rank}d", x, indices, size, accumulate=False)

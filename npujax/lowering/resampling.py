@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,8 @@ from jax import Array
 
 from npujax.lowering.registry import lowering
 from npujax.lowering.windows import Windows, window_sums, window_sums_backward
+
+Values = TypeVar("Values", np.ndarray, Array)
 
 Filter = Callable[[np.ndarray], np.ndarray]
 """The weight of an input, from its distance."""
@@ -50,11 +52,18 @@ def triangle(distance: np.ndarray) -> np.ndarray:
     return np.maximum(1 - distance, 0)
 
 
-def cubic(distance: Any, a: float = -0.75) -> Any:
-    """Keys' cubic convolution kernel, for numpy or JAX."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return near * (distance <= 1) + far * ((distance > 1) & (distance < 2))
+def cubic_centre(distance: Values, a: float = -0.75) -> Values:
+    """Keys' cubic convolution kernel, up to a distance of 1."""
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+
+
+def cubic_lobe(distance: Values, a: float = -0.75) -> Values:
+    """The same from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
+    return np.where(distance <= 1, cubic_centre(distance, a), cubic_lobe(np.minimum(distance, 2), a))
 
 
 def lanczos(distance: np.ndarray) -> np.ndarray:
@@ -62,9 +71,12 @@ def lanczos(distance: np.ndarray) -> np.ndarray:
 
 
 def _nearest(axis: Axis) -> Windows:
-    if axis.outputs in (axis.inputs, 2 * axis.inputs):  # torch ignores the factor for these.
-        axis = axis._replace(factor=None)
     return axis.picking(axis.places(0))
+
+
+def _nearest_by_size(axis: Axis) -> Windows:
+    """Where a size stays or doubles, some of torch's kernels ignore the factor."""
+    return _nearest(axis._replace(factor=None) if axis.outputs in (axis.inputs, 2 * axis.inputs) else axis)
 
 
 def _nearest_exact(axis: Axis) -> Windows:
@@ -100,7 +112,7 @@ def _antialiasing(weigh: Filter, radius: int, axis: Axis) -> Windows:
 
 Mode = Callable[[Axis], Windows]
 
-_PICKING: tuple[Mode, ...] = (_nearest, _nearest_exact)
+_PICKING: tuple[Mode, ...] = (_nearest, _nearest_by_size, _nearest_exact)
 _linear = functools.partial(_interpolating, triangle, 1)
 _MODES: dict[str, Mode] = {
     **{f"upsample_nearest{rank}d": _nearest for rank in (1, 2, 3)},
@@ -124,6 +136,8 @@ def _windows(
 
 
 def upsample(mode: Mode, x: Array, size: Sequence[int], *options: Any) -> Array:
+    if mode is _nearest and len(size) == 2 and sum(size) <= 128:  # torch's kernel for small images.
+        mode = _nearest_by_size
     windows = _windows(mode, x.dtype, x.shape[2:], size, options)
     if mode in _PICKING or jnp.issubdtype(x.dtype, jnp.inexact):
         return window_sums(x, windows)
@@ -136,6 +150,7 @@ def upsample(mode: Mode, x: Array, size: Sequence[int], *options: Any) -> Array:
 def upsample_backward(
     mode: Mode, grad: Array, size: Sequence[int], shape: Sequence[int], *options: Any
 ) -> Array:
+    mode = _nearest_by_size if mode is _nearest else mode
     return window_sums_backward(grad, _windows(mode, grad.dtype, shape[2:], size, options), shape)
 
 

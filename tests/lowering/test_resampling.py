@@ -22,6 +22,17 @@ def test_shrinking_one_axis_and_stretching_the_other(options):
     check(F.interpolate, torch.randn(1, 2, 37, 4), scale_factor=(0.13, 9.3), grad=True, **options)
 
 
+@pytest.mark.parametrize("size", [(7,), (7, 7), (7, 130), (3, 7, 7)], ids=str)
+def test_nearest_with_a_factor_that_rounding_hides(size):
+    check(F.interpolate, torch.randn(1, 1, *size), scale_factor=2.1, grad=True)
+
+
+def test_a_nan_in_the_grid_reaches_the_result():
+    check(
+        F.grid_sample, torch.ones(1, 1, 4, 4), torch.full((1, 1, 1, 2), torch.nan), "bicubic", "zeros", True
+    )
+
+
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_images_are_within_a_level_of_the_cpus_fixed_point(mode):
     image = torch.randint(256, (1, 3, 20, 9), dtype=torch.uint8)
