@@ -254,12 +254,12 @@ def dropout(x: Array, p: Array, train: bool | None, *, key: Array) -> tuple[Arra
     if x.dtype.kind in "biu":
         raise RuntimeError(f"dropout: result type Float can't be cast to the desired output type {x.dtype}")
     kept = _chance(key, x.shape, 1 - p)
-    return dropout_backward(x, kept, jnp.where(p == 1, 0, 1 / (1 - p))), kept
+    return dropout_backward(x, kept, jnp.where(p == 1, 0, 1 / (1 - p)).astype(x.dtype)), kept
 
 
 @lowering("native_dropout_backward", meta=False, runtime=("scale",))
 def dropout_backward(grad: Array, kept: Array, scale: Array) -> Array:
-    return grad * jnp.where(kept, scale.astype(grad.dtype), 0)
+    return grad * jnp.where(kept, scale, 0)
 
 
 @lowering("npujax::rrelu", meta=False, runtime=("lower", "upper"), mutates=("noise",), shape_only=("noise",))
