@@ -27,9 +27,10 @@ def test_half_inputs_keep_fp32_statistics_and_parameter_gradients():
 
 
 def test_channels_last_is_kept():
-    x = torch.randn(2, 4, 3, 3).npu().contiguous(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 3, 4).npu().requires_grad_().permute(0, 3, 1, 2)
     for y in (functional.batch_norm(x, None, None, training=True), functional.group_norm(x, 2)):
         assert y.stride() == x.stride()
+        y.relu_().sum().backward()
 
 
 @pytest.mark.parametrize("dim", [0, 2])

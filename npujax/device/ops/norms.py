@@ -20,8 +20,6 @@ from npujax.device.routes import handler
 
 aten = torch.ops.aten
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
 
 def _follows_cpu() -> bool:
     return settings.current().chip is chips.IDEAL
@@ -29,10 +27,9 @@ def _follows_cpu() -> bool:
 
 def _strided_as(x: Tensor, y: Tensor | None) -> Any:
     """Norms over channels keep a channels-last input's memory format."""
-    memory_format = _CHANNELS_LAST.get(x.ndim)
-    if y is None or memory_format is None or x.is_contiguous():
+    if y is None or x.ndim not in (4, 5) or x.is_contiguous() or not x.movedim(1, -1).is_contiguous():
         return y
-    return y.contiguous(memory_format=memory_format) if x.is_contiguous(memory_format=memory_format) else y
+    return y.movedim(1, -1).contiguous().movedim(-1, 1)  # A chip refuses the memory format by name.
 
 
 def _typed_as(candidates: Sequence[Tensor | None], results: Sequence[Tensor | None]) -> list[Any]:
