@@ -45,7 +45,7 @@ def _span(x: Array, bins: int, given: Range, margin: float) -> tuple[Array, Arra
 def histc(x: Array, bins: int, low: float, high: float) -> Array:
     values = ordered(x).ravel().astype(x.dtype if x.dtype.kind == "f" else jnp.float64)
     start, end = _span(values, bins, None if low == high else (low, high), 1)
-    index = jnp.minimum(((values - start) * bins / (end - start)).astype(jnp.int64), bins - 1)
+    index = jnp.minimum(divide((values - start) * bins, end - start).astype(jnp.int64), bins - 1)
     return tally(jnp.where((values >= start) & (values <= end), index, bins), None, bins).astype(x.dtype)
 
 

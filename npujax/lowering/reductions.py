@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from npujax.graph import Type
 from npujax.lowering.primitives import cast
@@ -33,9 +33,9 @@ def axis_of(x: Array, dim: int) -> int:
     return dim % rank
 
 
-def divide(x: Array, constant: Any) -> Array:
+def divide(x: Array, scalar: ArrayLike) -> Array:
     """A true division. XLA would multiply by the reciprocal, and the mean of 41 ones would not be 1."""
-    return x / lax.optimization_barrier(jnp.asarray(constant, x.real.dtype))
+    return x / lax.optimization_barrier(jnp.full(x.shape, scalar, x.real.dtype))
 
 
 def ordered(x: Array) -> Array:
@@ -134,14 +134,22 @@ def aminmax(x: Array, *, dim: int | None) -> tuple[Array, Array]:
     return amin(x, dim), amax(x, dim)
 
 
+def _first(x: Array, value: Array, dim: int | None) -> Array:
+    """The first position of an extreme, or of NaN. Two plain reductions outrun XLA's one over pairs."""
+    x, axis = (x.ravel(), 0) if dim is None or not x.ndim else (x, dim % x.ndim)
+    position = lax.broadcasted_iota(jnp.int64 if x.shape[axis] >> 31 else jnp.int32, x.shape, axis)
+    found = (x == jnp.expand_dims(value, axis)) | jnp.isnan(x)
+    return jnp.where(found, position, x.shape[axis] - 1).min(axis)
+
+
 @lowering("argmax")
 def argmax(x: Array, dim: int | None, keepdim: bool) -> Array:
-    return jnp.argmax(jnp.atleast_1d(x), dim)
+    return _first(x, amax(x, dim), dim)
 
 
 @lowering("argmin")
 def argmin(x: Array, dim: int | None, keepdim: bool) -> Array:
-    return jnp.argmin(jnp.atleast_1d(x), dim)
+    return _first(x, amin(x, dim), dim)
 
 
 @lowering("max.dim")

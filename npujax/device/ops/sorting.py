@@ -7,22 +7,22 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from npujax.device import dispatch
-from npujax.device.routes import decomposition, handler
+from npujax.device.routes import handler
 
 Groups = tuple[Tensor, Tensor, Tensor]
 """The distinct values, the inverse indices and the counts."""
 
 
-@decomposition("isin.Tensor_Scalar", widen=False)
+@handler("isin.Tensor_Scalar")
 def is_number(
-    elements: Tensor, number: float, *, assume_unique: bool = False, invert: bool = False
+    op: OpOverload, elements: Tensor, number: float, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
     return elements.ne(number) if invert else elements.eq(number)
 
 
-@decomposition("isin.Scalar_Tensor", widen=False)
+@handler("isin.Scalar_Tensor")
 def has_number(
-    number: float, elements: Tensor, *, assume_unique: bool = False, invert: bool = False
+    op: OpOverload, number: float, elements: Tensor, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
     return elements.ne(number).all() if invert else elements.eq(number).any()
 
@@ -93,5 +93,5 @@ def bincount(op: OpOverload, self: Tensor, weights: Tensor | None = None, minlen
     if self.ndim != 1 or lowest < 0:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     if weights is not None and weights.dtype is not torch.float32:
-        weights = weights.to(torch.float64)
+        weights = weights.to(weights.device, torch.float64)
     return dispatch.run("npujax::bincount", self, weights, max(highest + 1, minlength))
