@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npujax.lowering.checks import in_bounds
+from npujax.lowering.checks import in_bounds, require
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -37,6 +37,10 @@ def expect_indices(op: str, index: Array, error: type[Exception] = RuntimeError)
         raise error(f"{op}(): Expected dtype int32 or int64 for index, but got {index.dtype}")
 
 
+def address_dtype(size: int) -> np.dtype:
+    return np.dtype(np.int32 if size < 2**31 else np.int64)
+
+
 def fetch(x: Array, place: Place) -> Array:
     """JAX refuses to index an empty axis, where torch only refuses each index."""
     if not x.size:
@@ -59,11 +63,15 @@ def slices(x: Array, dim: int, index: Array, **options: Any) -> Place:
 
 
 def elements(x: Array, dim: int, index: Array) -> Place:
-    """One element for each of `index`, as `gather` means them."""
-    axis = axis_of(dim, x.ndim)
-    grid = list(jnp.indices(index.shape, jnp.int64, sparse=True))
-    grid[axis] = in_bounds(index, x.shape[axis], axis, error=RuntimeError)
-    return tuple(grid)
+    """One element for each of `index`, as `gather` means them, in the flattened `x`.
+
+    One narrow address for each is far less to write and read than a coordinate for each axis.
+    """
+    axis, dtype = axis_of(dim, x.ndim), address_dtype(x.size)
+    grid = list(jnp.indices(index.shape, dtype, sparse=True))
+    grid[axis] = in_bounds(index, x.shape[axis], axis, error=RuntimeError).astype(dtype)
+    steps = [coordinate * math.prod(x.shape[i + 1 :]) for i, coordinate in enumerate(grid)]
+    return (sum(steps[1:], steps[0]),)
 
 
 def flat_elements(op: str, x: Array, index: Array) -> Place:
@@ -115,9 +123,16 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
 @lowering("gather", precision=Precision.EXACT)
 def gather(x: Array, dim: int, index: Array) -> Array:
     x, index = jnp.atleast_1d(x, index)
-    return fetch(x, elements(x, dim, index))
+    return fetch(x.ravel(), elements(x, dim, index))
 
 
 @lowering("take", precision=Precision.EXACT, meta=False)
 def take(x: Array, index: Array) -> Array:
     return fetch(x.ravel(), flat_elements("take", x, index))
+
+
+@lowering("npujax::one_hot", precision=Precision.EXACT, meta=False)
+def one_hot(labels: Array, classes: int) -> Array:
+    message = f"Class values must be non-negative and smaller than num_classes ({classes}), but got {{}}"
+    require((labels >= 0) & (labels < classes), RuntimeError, message, labels)
+    return (labels[..., None] == jnp.arange(classes)).astype(jnp.int64)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from npujax.lowering.checks import require
 from npujax.lowering.factories import segment_ids
-from npujax.lowering.indexing import EVERYTHING, expect_indices, fetch
+from npujax.lowering.indexing import EVERYTHING, address_dtype, expect_indices, fetch
 from npujax.lowering.registry import lowering
 from npujax.lowering.scatter import expect_broadcast
 from npujax.precision import Precision
@@ -20,7 +20,7 @@ _exact = {"precision": Precision.EXACT, "meta": False}
 
 def _ranks(mask: Array) -> Array:
     """For each element of the flattened mask, how many before it are set."""
-    ones = mask.ravel().astype(jnp.int32 if mask.size < 2**31 else jnp.int64)
+    ones = mask.ravel().astype(address_dtype(mask.size))
     return lax.cumsum(ones) - ones
 
 
@@ -50,9 +50,8 @@ def nonzero_static(x: Array, *, size: int, fill_value: int) -> Array:
         raise RuntimeError("nonzero_static: 'size' must be an non-negative integer")
     if not x.size or not x.ndim:
         return jnp.full((size, x.ndim), fill_value, jnp.int64)
-    positions = _compact(jnp.arange(x.size), _is_set(x), size)[:, None]
-    pitches = np.array([math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)])
-    coordinates = lax.rem(lax.div(positions, pitches[None]), np.array([x.shape]))
+    positions = _compact(jnp.arange(x.size, dtype=address_dtype(x.size)), _is_set(x), size)
+    coordinates = jnp.stack(jnp.unravel_index(positions, x.shape), 1).astype(jnp.int64)
     return jnp.where(jnp.arange(size)[:, None] < count(x), coordinates, fill_value)
 
 
@@ -67,7 +66,7 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
         raise RuntimeError(f"masked_scatter only supports boolean masks, but got {mask.dtype}")
     if source.dtype != x.dtype:
         raise RuntimeError(
-            f"masked_scatter: expected self and source to have same dtypes but got {x.dtype} and {source.dtype}"
+            f"masked_scatter: self and source must have one dtype, but got {x.dtype} and {source.dtype}"
         )
     try:
         x, mask = jnp.broadcast_arrays(x, mask)

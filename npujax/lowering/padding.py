@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.patches import transposed
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -34,8 +34,7 @@ def _pad(mode: str, x: Array, widths: Widths) -> Array:
 
 
 def _pad_backward(mode: str, grad: Array, x: Type, widths: Widths) -> Array:
-    forward = functools.partial(_pad, mode, widths=widths)
-    return jax.linear_transpose(forward, jax.ShapeDtypeStruct(x.shape, grad.dtype))(grad)[0]
+    return transposed(lambda x: _pad(mode, x, widths), x.shape, grad)
 
 
 for _name, _mode in (("reflection", "reflect"), ("replication", "edge")):

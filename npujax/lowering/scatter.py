@@ -65,7 +65,7 @@ def _scatter(x: Array, dim: int, index: Array, source: Array, *reduction: Any) -
     x, index = jnp.atleast_1d(x, index)
     if source.ndim:
         source = lax.slice(source, (0,) * source.ndim, index.shape)
-    return store(x, elements(x, dim, index), source, *reduction)
+    return store(x.ravel(), elements(x, dim, index), source, *reduction)
 
 
 @lowering("scatter.src", "scatter.value", precision=Precision.EXACT)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from parity import check
 
 import npujax
-from parity import check
 
 aten = torch.ops.aten
 X = torch.arange(24.0).reshape(2, 3, 4).sin()
@@ -59,6 +59,7 @@ def test_bags_that_are_empty_or_padded(mode, last):
         lambda x, i: x.index_copy(0, i, x[:2]),
         lambda x, i: x.index_fill(0, i, 7),
         lambda x, i: x.take(i),
+        lambda x, i: F.one_hot(i),
         lambda x, i: x.put(i, x[0, :2]),
         lambda x, i: x.gather(0, i[None]).scatter_add(1, i[None] // 3, x),
         lambda x, i: F.embedding_bag(i[None], x),
@@ -129,6 +130,14 @@ def test_nonzero_is_exact_beyond_the_integers_of_float32():
     x = torch.zeros(2**24 + 2, dtype=torch.bool, device="npu")
     x[-1] = True
     assert x.nonzero().tolist() == [[2**24 + 1]]
+
+
+def test_complex(ideal):
+    def ops(z):
+        twice = ints(z, 1, 1)
+        return z[z.real > 0], z.nonzero(), z.index_add(0, twice, z, alpha=2j), F.pad(z, (1, 2), "reflect")
+
+    check(ops, torch.complex(X, X.flip(0)))
 
 
 def test_half_accumulates_in_float32():

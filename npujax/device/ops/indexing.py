@@ -46,6 +46,17 @@ def repeat_interleave(op: OpOverload, repeats: Tensor, *, output_size: int | Non
     return evaluate("npujax::repeat_interleave", (repeats, output_size), {})
 
 
+@handler("one_hot.default", differentiable=False)
+def one_hot(op: OpOverload, self: Tensor, num_classes: int = -1) -> Any:
+    if self.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(f"one_hot is only applicable to int64 or int32 tensors, but got {self.dtype}")
+    if num_classes == -1 and self.numel():
+        num_classes = int(self.max()) + 1
+    if num_classes <= 0:
+        raise RuntimeError("one_hot needs a positive num_classes, or non-negative values to infer it from")
+    return evaluate("npujax::one_hot", (self, num_classes), {})
+
+
 def _check_indices(self: Tensor, indices: Indices) -> None:
     axis = 0
     for index in indices:

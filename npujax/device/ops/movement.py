@@ -15,12 +15,13 @@ from torch._ops import OpOverload
 from npujax.device.dispatch import evaluate
 from npujax.device.routes import borrow, handler
 
-borrow("channel_shuffle", "im2col", widen=False)
-borrow("col2im", "unfold_backward")
+borrow("channel_shuffle", widen=False)
 
 
 @handler("narrow_copy")
 def narrow_copy(op: OpOverload, self: Tensor, dim: int, start: int, length: int) -> Tensor:
+    if dim >= self.ndim:  # Unlike `narrow`, the CPU's kernel does not call this an IndexError.
+        raise RuntimeError(f"{op.name()}: a tensor of size {list(self.shape)} has no dimension {dim}")
     return self.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
 
 
