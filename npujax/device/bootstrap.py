@@ -37,7 +37,7 @@ def _any_op(op: Any, *args: Any, **kwargs: Any) -> Any:
     return load().kernel_for(op)(*args, **kwargs)
 
 
-def _refuse(kind: str) -> Callable[..., Any]:
+def refuse(kind: str) -> Callable[..., Any]:
     def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
             f"{op.name()}: the npu device has no {kind} tensors. Keep them on the CPU, or make them dense"
@@ -56,7 +56,7 @@ def register() -> None:
     everything, aten = library("_"), library("aten")
     everything.fallback(_any_op, "PrivateUse1")
     for prefix, kind in (("Sparse", "sparse"), ("SparseCsr", "sparse"), ("Quantized", "quantised")):
-        everything.fallback(_refuse(kind), f"{prefix}PrivateUse1")
+        everything.fallback(refuse(kind), f"{prefix}PrivateUse1")
     for name in ENTRANCES:
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")

@@ -68,7 +68,7 @@ def _random_words(source: torch.Generator | None) -> list[Value]:
     """The seed and offset operands of one random op. Under capture they are left for each call to fill."""
     trace: Trace = stream.trace
     if not isinstance(trace, Capture):
-        return [scalar(word) for word in generator.draw(source)]
+        return [scalar(word) for word in generator.draw(source, stream.index)]
     trace.random_words += [Value(_WORD), Value(_WORD)]
     return trace.random_words[-2:]
 

@@ -153,7 +153,9 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
         self._module = module
-        self._traceable = _is_traceable(module)
+        indices = {x.device.index or 0 for node in module.graph.nodes for x in _tensors(node) if not x.is_cpu}
+        self._traceable = _is_traceable(module) and len(indices) == 1
+        self._index = min(indices, default=0)
         self._replays: dict[Hashable, _Replay | None] = {}
 
     @private.hidden_from_dynamo
@@ -162,7 +164,7 @@ class CompiledGraph:
         args.clear()  # The caller's way of letting saved tensors go.
         if not self._traceable:
             return self._module(*given)
-        with stream.lock:
+        with stream.on(self._index):
             # The graph runs alone, so that the code around it does not make it compile again.
             stream.submit()
             outputs = self._record(given)

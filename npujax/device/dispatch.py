@@ -13,10 +13,10 @@ from npujax import settings
 from npujax.device.fallback import run_on_cpu
 from npujax.device.plan import Call, Plan, Result, decomposed, make_plan
 from npujax.device.signature import operator, split
-from npujax.device.storage import NPU, wrap, write
+from npujax.device.storage import wrap, write
 from npujax.graph import Value
 from npujax.lowering.registry import Unsupported
-from npujax.runtime.stream import ValueNeeded
+from npujax.runtime.stream import ValueNeeded, stream
 
 MAX_PLANS = 16384
 
@@ -65,7 +65,9 @@ def evaluate(op: OpOverload | str, args: tuple[Any, ...], kwargs: dict[str, Any]
             return run_on_cpu(op, args, kwargs, plan)  # type: ignore[arg-type]
         if plan is _Direct.DIRECT:
             slots, structure = call.slots(call.infer())
-            return _structured(decomposed(call, slots, lambda x: x.to(NPU)), slots, structure)
+            return _structured(
+                decomposed(call, slots, lambda x: x.to(f"npu:{stream.index}")), slots, structure
+            )
     values = plan.record(operands, kwargs.get("generator"))
     if plan.mutates:
         given = {**dict(zip(known.positional, args)), **kwargs}

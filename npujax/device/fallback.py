@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from npujax import settings
 from npujax.device import generator, private
 from npujax.device.signature import mixed_devices
-from npujax.device.storage import NPU
 from npujax.runtime.metrics import counters
 from npujax.runtime.stream import stream
 
@@ -45,13 +44,14 @@ def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], re
             raise mixed_devices(op.name(), name, x)
     _announce(op.name(), [x for _, x in tensors.values()], reason)
 
+    device = torch.device("npu", stream.index)
     with private.below_autograd():
         copies = {key: x.cpu() for key, (_, x) in tensors.items()}
         given = tree_map_only(Tensor, lambda x: copies[id(x)], given)
         if "device" in parameters:
             given["device"] = torch.device("cpu")
         if "generator" in parameters and given.get("generator") is None:
-            given["generator"] = torch.Generator().manual_seed(hash(generator.draw(None)))
+            given["generator"] = torch.Generator().manual_seed(hash(generator.draw(None, stream.index)))
         results = op(**given)
 
         originals = {}
@@ -59,4 +59,6 @@ def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], re
             alias = parameters[name].alias_info
             if alias is not None and alias.is_write:
                 originals[id(copies[key])] = x.resize_(copies[key].shape).copy_(copies[key])
-        return tree_map_only(Tensor, lambda x: originals[id(x)] if id(x) in originals else x.to(NPU), results)
+        return tree_map_only(
+            Tensor, lambda x: originals[id(x)] if id(x) in originals else x.to(device), results
+        )

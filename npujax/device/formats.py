@@ -52,9 +52,8 @@ def empty_with_format(
 ) -> Tensor:
     """An uninitialised tensor in this format, whatever `allow_internal_format` says."""
     op = "empty_with_format"
-    devices.index_of(device)
     geometry = geometry_of(torch.empty(size, dtype=dtype, device="meta"))
-    with stream.lock:
+    with stream.on(devices.index_of(device)):
         return allocate(geometry, rules.allocated_format(op, parse(op, acl_format), geometry[1]))
 
 
@@ -65,7 +64,7 @@ def _target(op: str, input: Tensor, acl_format: Any, shape: Sequence[int]) -> Fo
 
 @private.hidden_from_dynamo
 def _cast(input: Tensor, acl_format: int) -> Tensor:
-    with stream.lock:
+    with stream.on(input.device.index):
         target = _target("npu_format_cast", input, acl_format, input.shape)
         result = wrap(
             with_layout(read(input), layout_of(target)), contiguous(input.dtype, input.shape), target
@@ -117,7 +116,7 @@ def npu_format_cast_(
     if isinstance(acl_format, Tensor):
         expect_npu(op, acl_format)
         return input.copy_(acl_format)
-    with stream.lock:
+    with stream.on(input.device.index):
         storage = storage_of(input)
         held = geometry_of(input) if fills(geometry_of(input), storage.nbytes) else storage.geometry
         storage.recast(held, _target(op, input, acl_format, held[1]))
@@ -140,7 +139,7 @@ def restore_tag(tensor: Tensor, metadata: dict[str, bool]) -> None:
         _, name, dtype, *numbers = key.split("/")
         shape, stride = (tuple(int(n) for n in text.split(",") if n) for text in numbers)
         geometry = (getattr(torch, dtype.removeprefix("torch.")), shape, stride)
-        with stream.lock:
+        with stream.on(tensor.device.index):
             if not fills(geometry, storage_of(tensor).nbytes):
                 raise RuntimeError(f"torch.load: the saved format {key!r} does not fit its storage")
             storage_of(tensor).recast(geometry, parse("torch.load", Format[name]))

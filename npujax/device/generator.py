@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 
@@ -22,12 +24,18 @@ class Generator:
         self.seed, self.offset = state.cpu().clone().view(torch.uint64).tolist()
 
 
-default = Generator(torch.initial_seed())
+_START = torch.initial_seed()
 
 
-def draw(generator: torch.Generator | None) -> tuple[int, int]:
+@functools.cache
+def default_of(index: int) -> Generator:
+    return Generator(_START)
+
+
+def draw(generator: torch.Generator | None, index: int) -> tuple[int, int]:
     """The seed, as a signed word, and the offset for one random op."""
     if generator is not None:
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)), 0
+    default = default_of(index)
     default.offset += 1
     return (default.seed ^ (1 << 63)) - (1 << 63), default.offset - 1

@@ -15,6 +15,7 @@ from npujax.device import bootstrap, infer, late_patches, mutation, private, ref
 from npujax.device.dispatch import as_tensors, evaluate
 from npujax.device.fallback import run_on_cpu
 from npujax.device.signature import operator
+from npujax.npu import devices
 from npujax.runtime.stream import stream
 
 Body = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -85,20 +86,27 @@ def _out(op: OpOverload, functional: OpOverload) -> Body:
         elif base in _NO_OVERLAP:
             mutation.check_overlap(name, target, inputs[base in _SCATTERS :], allow_same=False)
 
+    def prepare(inputs: list[Tensor], target: Tensor, result: Any) -> None:
+        check(target, inputs)  # Again, since resizing may have made it overlap.
+        if known is not None:
+            mutation.recast_out(known, target, result, inputs)
+
     def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [kwargs.pop(out) for out in outs]
         if op not in infer.muted:
             targets, inputs = given[0] if isinstance(given[0], list) else given, _tensors(args)
             for target in targets:
                 check(target, inputs)
-            if base in _NO_CAST and targets[0].dtype != inputs[0].dtype:
-                raise RuntimeError(f"{name}: expected out to be {inputs[0].dtype}, but got {targets[0].dtype}")
+            typed = targets if base == "aminmax" else targets[:1]
+            if base in _NO_CAST and any(target.dtype != inputs[0].dtype for target in typed):
+                raise RuntimeError(f"{name}: expected out to be {inputs[0].dtype}, like the input")
             if typed_by_out and kwargs.get("dtype") is None:
                 kwargs["dtype"] = targets[0].dtype
             results = compute(args, kwargs)
             results = results if type(results) in (tuple, list) else [results]
-            recast = None if known is None else functools.partial(mutation.recast_out, known, inputs=inputs)
-            mutation.store(name, targets, results, resizing=True, before_write=recast)
+            mutation.store(
+                name, targets, results, resizing=True, before_write=functools.partial(prepare, inputs)
+            )
         return None if not op._schema.returns else given[0] if len(given) == 1 else tuple(given)
 
     return body
@@ -108,26 +116,45 @@ def _body(op: OpOverload) -> Body:
     if op in routes.routed_ops():
         return _functional(op)
     functional = schema.functional_of(op)
-    if (
-        functional is None
-        or (isinstance(op._schema.arguments[0].type, torch.ListType)
-        and not schema.out_names(op))
+    if functional is None or (
+        isinstance(op._schema.arguments[0].type, torch.ListType) and not schema.out_names(op)
     ):
         return functools.partial(run_on_cpu, op)
     return (_out if schema.out_names(op) else _in_place)(op, functional)
 
 
+def _device_of(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """The npu that a call runs on. Only copies and `*_like` factories may involve two."""
+    device = kwargs.get("device")
+    if device is not None and device.type == "npu":
+        return devices.index_of(device)
+    on_npu = [x for x in _tensors((*args, *kwargs.values())) if x.device.type == "npu"]
+    first = on_npu[0].device if on_npu else None
+    for x in on_npu:
+        if x.device != first and op._opname != "copy_":
+            raise RuntimeError(
+                f"{op.name()}: Expected all tensors to be on the same device, but found at least two devices, "
+                f"{first} and {x.device}!"
+            )
+    return devices.index_of(first)
+
+
 @functools.cache
 def kernel_for(op: OpOverload) -> Callable[..., Any]:
     body: Body | None = None
+    alone = devices.device_count() == 1
 
     @private.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal body
-        with stream.lock:
+        with stream.lock if alone else stream.on(_device_of(op, args, kwargs)):
             if body is None:
                 body = _body(op)
-            results = as_tensors(body(args, kwargs))
+            stream.depth += 1
+            try:
+                results = as_tensors(body(args, kwargs))
+            finally:
+                stream.depth -= 1
             stream.step()
         return results
 

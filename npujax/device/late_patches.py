@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from npujax import chips, settings
-from npujax.device import compile, formats
+from npujax.device import compile, formats, named
 from npujax.device.patches import Patch, PatchSet
 from npujax.runtime.stream import stream
 
@@ -53,6 +53,8 @@ def _to(original: Patch, self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         args = (torch.float32, *args[1:])
     elif not args and kwargs.get("dtype") is torch.float64 and "device" not in kwargs and _lacks_double(self):
         kwargs["dtype"] = torch.float32
+    if named.EXIST and type(self) is Tensor and self.has_names():  # type: ignore[attr-defined]
+        return named.move(original, self, *args, **kwargs)
     return original(self, *args, **kwargs)
 
 

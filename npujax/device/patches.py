@@ -1,4 +1,4 @@
-"""The changes that registering the device makes to torch. Each closes a hole in torch's support for Python devices.
+"""What registering the device changes in torch. Each patch closes a hole in its support for Python devices.
 
 `tests/device/test_patches.py` shows what would break without it.
 """
@@ -79,6 +79,7 @@ def _npu(self: Tensor, device: Any = None, non_blocking: bool = False, **kwargs:
     """Return this tensor on the npu: itself if it is there already, else a copy."""
     from npujax.npu import devices
 
+    devices.init()
     return self.to(torch.device("npu", devices.index_of(device)), non_blocking=non_blocking, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ Key = torch._C.DispatchKey
 _CPU = torch._C.DispatchKeySet(Key.CPU)
 
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+op_names = torch._C._dispatch_get_all_op_names
 storage_at = torch._C._construct_storage_from_data_pointer
 _blank_tensor = torch._C._acc.create_empty_tensor
 
@@ -52,7 +55,30 @@ def tensor_on(
     stride: Sequence[int],
     offset: int = 0,
 ) -> Tensor:
-    return set_storage(_blank_tensor((0,), dtype), storage, offset, shape, stride)
+    index = storage.device.index
+    blank = _view_of(_template(index, dtype), [0], [1]) if index else _blank_tensor((0,), dtype)
+    return set_storage(blank, storage, offset, shape, stride)
+
+
+_view_of = metadata_kernel(torch.ops.aten.as_strided.default)
+
+
+@functools.cache
+def _template(index: int, dtype: torch.dtype) -> Tensor:
+    """A tensor that claims to be on `npu:index`. DLPack is the one way to get any index but 0 from Python."""
+    capsule = torch.utils.dlpack.to_dlpack(torch.empty(16, dtype=torch.uint8, device="cpu"))
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    device_field = (ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p))
+    device_field[:] = [torch.utils.dlpack.DLDeviceType.kDLExtDev, index]
+    return torch.from_dlpack(capsule).view(dtype)
+
+
+def note_factories() -> None:
+    """Have `with torch.device(...)` learn torch's factories before any is replaced by a wrapper."""
+    from torch.utils._device import _device_constructors
+
+    _device_constructors()
 
 
 def has_kernel(op: OpOverload, key: Any) -> bool:

@@ -46,6 +46,7 @@ class Replay:
             with stream.capture(recorder):
                 Storage.observer = recorder.touch
                 yield
+            self._index = stream.index
             self._inputs = list(recorder.inputs)
             self._outputs = [s for s in recorder.before if s.value not in (None, recorder.inputs.get(s))]
             results = [storage.current() for storage in self._outputs]
@@ -56,7 +57,7 @@ class Replay:
                 storage.assign(value if value is not None and value.type == storage.type else None)
 
     def __call__(self) -> None:
-        with stream.lock:
+        with stream.on(self._index):
             op = self.captured.op
             stored = [storage.type for storage in self._inputs + self._outputs]
             if stored != [*op.operands[: len(self._inputs)], *op.results]:

@@ -5,7 +5,6 @@ The modules of `npujax.device.ops` fill the two tables here; `npujax.lowering` h
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,31 +88,6 @@ def handler(*names: str, differentiable: bool = True) -> Callable[[F], F]:
     return decorate
 
 
-class Route(enum.StrEnum):
-    LOWERED = "lowered"
-    DECOMPOSED = "decomposed"
-    FALLBACK = "fallback"
-
-
 @functools.cache
 def routed_ops() -> set[OpOverload]:
     return {*lowered_ops(), *DECOMPOSITIONS, *HANDLERS}
-
-
-def route_of(op: OpOverload) -> Route:
-    target = op if op in HANDLERS else schema.functional_of(op) or op
-    if target in lowered_ops():
-        return Route.LOWERED
-    if target in DECOMPOSITIONS or target in HANDLERS or schema.is_implicit(op):
-        return Route.DECOMPOSED
-    # Where the CPU has no kernel of its own either, torch's generic one is made of other ops.
-    generic = (private.Key.CompositeExplicitAutograd, private.Key.CompositeExplicitAutogradNonFunctional)
-    if any(private.has_kernel(op, key) for key in generic):
-        ends = [
-            end
-            for end in (target, *schema.variants(target))
-            if not any(private.has_kernel(end, k) for k in generic)
-        ]
-        if not any(not schema.is_implicit(end) for end in ends):
-            return Route.DECOMPOSED
-    return Route.FALLBACK

@@ -14,9 +14,9 @@ from npujax.device import private
 TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
-def _packet(namespace: str, name: str) -> list[OpOverload]:
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    found = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
+def packet(namespace: str, name: str) -> list[OpOverload]:
+    group = getattr(getattr(torch.ops, namespace), name, None)
+    found = [] if group is None else [getattr(group, overload) for overload in group.overloads()]
     return [op for op in found if private.is_dispatched(op)]
 
 
@@ -30,7 +30,7 @@ def overloads(name: str) -> list[OpOverload]:
     """`aten::add.Tensor` is that overload, and `aten::add` each one without `out=` that reaches a device."""
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
-    found = _packet(namespace, base)
+    found = packet(namespace, base)
     if overload:
         return [op for op in found if op._overloadname == overload]
     return [op for op in found if not out_names(op) and not is_implicit(op)]
@@ -61,7 +61,7 @@ def functional_of(op: OpOverload) -> OpOverload | None:
     if not op._schema.is_mutable or not (out_names(op) or op._opname == in_place):
         return None
     written = len(out_names(op)) or 1
-    family = _packet(namespace, base) + _packet(namespace, f"{base}_functional")
+    family = packet(namespace, base) + packet(namespace, f"{base}_functional")
     candidates = [f for f in family if not f._schema.is_mutable and len(f._schema.returns) == written]
     for ignoring in ((), TENSOR_OPTIONS):
         for candidate in candidates:
@@ -74,9 +74,7 @@ def variants(op: OpOverload) -> list[OpOverload]:
     """The in-place and `out=` forms of a functional op."""
     namespace, base, in_place = _names(op)
     return [
-        other
-        for other in _packet(namespace, base) + _packet(namespace, in_place)
-        if functional_of(other) is op
+        other for other in packet(namespace, base) + packet(namespace, in_place) if functional_of(other) is op
     ]
 
 

@@ -19,6 +19,7 @@ from npujax.formats.ids import INTERNAL
 from npujax.graph import Value, scalar
 from npujax.lowering.registry import LOWERINGS, Lowering
 from npujax.precision import Precision
+from npujax.runtime.stream import stream
 
 NUMBERS = (bool, int, float, complex)
 
@@ -96,7 +97,7 @@ def operator(op: OpOverload | str) -> Operator | None:
 
 def mixed_devices(op: str, name: str, tensor: Tensor) -> RuntimeError:
     return RuntimeError(
-        f"{op}: Expected all tensors to be on the same device, but found at least two devices, npu:0 and "
+        f"{op}: Expected all tensors to be on the same device, but found at least two devices, npu:{stream.index} and "
         f"{tensor.device}! (argument {name!r}, of size {list(tensor.shape)})"
     )
 

@@ -17,6 +17,7 @@ from npujax import settings
 from npujax.device import private
 from npujax.device.dtypes import TORCH, to_numpy
 from npujax.device.geometry import Geometry, extent, fills, flat, memory_order
+from npujax.device.memory import memory_of
 from npujax.formats.ids import INTERNAL, Format, layout_of
 from npujax.formats.rules import default_format
 from npujax.graph import Op, Type, Value, primitive, scalar
@@ -25,34 +26,6 @@ from npujax.precision import can_overflow, is_float
 from npujax.runtime import xla
 from npujax.runtime.stream import stale, stream
 
-NPU = torch.device("npu", 0)
-_ALIGNMENT = 512
-
-
-class Memory:
-    """The device's address space. No process can map these addresses, so a stray read cannot go unnoticed."""
-
-    def __init__(self) -> None:
-        self.allocated = 0
-        self._next = 1 << 60
-
-    def claim(self, nbytes: int) -> None:
-        chip = settings.current().chip
-        if self.allocated + nbytes > chip.memory:
-            raise torch.OutOfMemoryError(
-                f"NPU out of memory. Tried to allocate {nbytes / 2**30:.2f} GiB ({chip.name} has "
-                f"{chip.memory / 2**30:.2f} GiB, of which {self.allocated / 2**30:.2f} GiB is allocated)"
-            )
-        self.allocated += nbytes
-
-    def address(self, nbytes: int) -> int:
-        address = self._next
-        self._next += (nbytes // _ALIGNMENT + 1) * _ALIGNMENT
-        return address if nbytes else 0
-
-
-memory = Memory()
-
 
 class Storage:
     """The value has the logical shape of `geometry`, which is dense. None stands for uninitialised memory."""
@@ -60,16 +33,17 @@ class Storage:
     observer: ClassVar[Callable[..., None] | None] = None
     """Told of each access while an NPUGraph is captured."""
 
-    __slots__ = ("__weakref__", "format", "geometry", "nbytes", "value")
+    __slots__ = ("__weakref__", "format", "geometry", "memory", "nbytes", "value")
 
     def __init__(self, geometry: Geometry, format_: Format, value: Value | None = None) -> None:
         self.value: Value | None = None
+        self.memory = memory_of(stream.index)
         self.nbytes = 0
         self.rebind(geometry, format_, value)
 
     def rebind(self, geometry: Geometry, format_: Format, value: Value | None) -> None:
         nbytes = extent(geometry)
-        memory.claim(nbytes - self.nbytes)
+        self.memory.claim(nbytes - self.nbytes)
         self.geometry, self.format, self.nbytes = geometry, format_, nbytes
         self.assign(value)
 
@@ -83,8 +57,8 @@ class Storage:
             old.overwritten = True
             old.release()
 
-    def __del__(self, memory: Memory = memory) -> None:  # Module globals may be gone at exit.
-        memory.allocated -= self.nbytes
+    def __del__(self) -> None:
+        self.memory.claim(-self.nbytes)
         if self.value is not None:
             self.value.release()
 
@@ -109,7 +83,7 @@ class Storage:
 
     def untyped(self) -> UntypedStorage:
         """A new torch storage object for this storage."""
-        untyped = private.storage_at(memory.address(self.nbytes), NPU, self.nbytes)
+        untyped = private.storage_at(self.memory.address(self.nbytes), self.memory.device, self.nbytes)
         untyped._npujax = self  # type: ignore[attr-defined]
         return untyped
 

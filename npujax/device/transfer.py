@@ -12,12 +12,15 @@ from npujax.device.geometry import contiguous
 from npujax.device.storage import read, storage_of, with_layout, wrap
 from npujax.formats.rules import default_format
 from npujax.graph import Value
+from npujax.npu import devices
 from npujax.runtime.stream import stream
 
 
 def _as_numpy(tensor: Tensor) -> np.ndarray:
     """A contiguous CPU tensor's own memory. Going through bytes also serves the dtypes that numpy lacks."""
     dtype = to_numpy(tensor.dtype)
+    if tensor.ndim > 64:
+        raise RuntimeError(f"only tensors with up to 64 dims are supported, but got {tensor.ndim}")
     flat = tensor.as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
 
@@ -53,14 +56,14 @@ def expect_npu(op: str, tensor: object) -> None:
 def physical(tensor: Tensor) -> np.ndarray:
     """A copy of the array behind an npu tensor's whole storage, in its storage shape, padding included."""
     expect_npu("npujax.physical", tensor)
-    with stream.lock:
+    with stream.on(tensor.device.index):
         return np.array(stream.fetch(storage_of(tensor).current()))
 
 
 def to_jax(tensor: Tensor) -> jax.Array:
     """An npu tensor's logical values as a JAX array. Later writes to the tensor do not reach it."""
     expect_npu("npujax.to_jax", tensor)
-    with stream.lock:
+    with stream.on(tensor.device.index):
         value = with_layout(read(tensor), None)
         array = stream.fetch(value)
         value.hold()  # For good, so that no program takes over the buffer.
@@ -73,7 +76,7 @@ def from_jax(array: jax.Array) -> Tensor:
         raise TypeError(f"npujax.from_jax: expected a concrete jax.Array, but got {type(array).__name__}")
     if array.dtype not in TORCH:
         raise TypeError(f"npujax.from_jax: torch has no dtype for {array.dtype}")
-    with stream.lock:
+    with stream.on(devices.current_device()):
         value = stream.upload(array)
         value.hold()
         return wrap(value, contiguous(TORCH[array.dtype], array.shape), default_format(array.ndim))

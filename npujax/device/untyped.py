@@ -25,7 +25,7 @@ def new(self: UntypedStorage) -> UntypedStorage:
 def clone(self: UntypedStorage) -> UntypedStorage:
     """Values are immutable, so the copy can share one. It keeps the format too."""
     source: Storage = self._npujax  # type: ignore[attr-defined]
-    with stream.lock:
+    with stream.on(self.device.index):
         return Storage(source.geometry, source.format, source.value).untyped()
 
 

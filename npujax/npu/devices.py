@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import os
+import re
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +17,7 @@ from npujax.device import bootstrap
 
 
 def is_available() -> bool:
-    return True
+    return device_count() > 0
 
 
 def init() -> None:
@@ -24,12 +29,28 @@ def is_initialized() -> bool:
     return bootstrap.is_loaded()
 
 
+@functools.cache
 def device_count() -> int:
-    return 1
+    """As many as `ASCEND_RT_VISIBLE_DEVICES` lists, else one for each local rank of `torchrun`, else one."""
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    if visible is None:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if not re.fullmatch(r"|-1|\d+(,\d+)*", visible := visible.replace(" ", "")):
+        raise ValueError(
+            f"ASCEND_RT_VISIBLE_DEVICES must list device numbers, as in 0,1, but got {visible!r}"
+        )
+    return 0 if visible in ("", "-1") else len(set(visible.split(",")))
+
+
+class _Current(threading.local):
+    index = 0
+
+
+_current = _Current()
 
 
 def current_device() -> int:
-    return 0
+    return _current.index
 
 
 def index_of(device: Any) -> int:
@@ -39,7 +60,7 @@ def index_of(device: Any) -> int:
             raise ValueError(f"Expected an npu device, but got: {device}")
         device = torch.device(device).index
     if device is None:
-        return current_device()
+        device = current_device()
     if not isinstance(device, int):
         raise TypeError(f"Expected an npu device or its index, but got: {device!r}")
     if not 0 <= device < device_count():
@@ -48,7 +69,11 @@ def index_of(device: Any) -> int:
 
 
 def set_device(device: Any) -> None:
-    index_of(device)
+    """Select the device that a plain "npu" means in this thread. A negative index changes nothing."""
+    if not isinstance(device, int) or device >= 0:
+        _current.index = index_of(device)
+    if _current.index:
+        importlib.import_module("npujax.device.current").install()
 
 
 class device:
@@ -59,8 +84,7 @@ class device:
 
     def __enter__(self) -> None:
         self._before = current_device()
-        if self.idx >= 0:
-            set_device(self.idx)
+        set_device(self.idx)
 
     def __exit__(self, *exception: object) -> None:
         set_device(self._before)

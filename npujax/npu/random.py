@@ -13,11 +13,12 @@ from npujax.npu import devices
 
 
 def manual_seed(seed: int) -> None:
-    generator.default.manual_seed(seed)
+    generator.default_of(devices.current_device()).manual_seed(seed)
 
 
 def manual_seed_all(seed: int) -> None:
-    manual_seed(seed)
+    for index in range(devices.device_count()):
+        generator.default_of(index).manual_seed(seed)
 
 
 def seed() -> None:
@@ -29,17 +30,15 @@ def seed_all() -> None:
 
 
 def initial_seed() -> int:
-    return generator.default.seed
+    return generator.default_of(devices.current_device()).seed
 
 
 def get_rng_state(device: Any = "npu") -> Tensor:
-    devices.index_of(device)
-    return generator.default.get_state()
+    return generator.default_of(devices.index_of(device)).get_state()
 
 
 def set_rng_state(new_state: Tensor, device: Any = "npu") -> None:
-    devices.index_of(device)
-    generator.default.set_state(new_state)
+    generator.default_of(devices.index_of(device)).set_state(new_state)
 
 
 def get_rng_state_all() -> list[Tensor]:

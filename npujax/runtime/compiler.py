@@ -43,11 +43,11 @@ class Lowered:
     in-place write, picks the old value if a check behind the new one fails, and so depends on none of them.
     """
 
-    def __init__(self, graph: Graph, donated: Sequence[int] = ()) -> None:
+    def __init__(self, graph: Graph, donated: Sequence[int] = (), device: Any = None) -> None:
         *_, (_, self.graph) = stages(graph)
         self.checks: list[tuple[str, Check]] = []
         self.depends: list[frozenset[int]] = []
-        placement = jax.sharding.SingleDeviceSharding(xla.device())
+        placement = jax.sharding.SingleDeviceSharding(device or xla.device())
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
         with tracing():
             jitted = jax.jit(self.program, donate_argnums=donated, keep_unused=True, out_shardings=placement)
@@ -95,10 +95,10 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    def __init__(self, graph: Graph, donated: tuple[int, ...]) -> None:
+    def __init__(self, graph: Graph, donated: tuple[int, ...], device: Any) -> None:
         packed, self._arguments = ir.pack_scalars(graph)
         arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
-        lowered = Lowered(packed, [position for position, i in enumerate(arrays) if i in donated])
+        lowered = Lowered(packed, [position for position, i in enumerate(arrays) if i in donated], device)
         self._checks, self._depends = lowered.checks, lowered.depends
         with tracing():
             self._executable = lowered.stablehlo.compile(xla.compiler_options())

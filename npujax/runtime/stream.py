@@ -40,6 +40,8 @@ class Stream:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.trace = Trace()
+        self.index = 0  # The npu that new storages belong to and that recorded work is meant for.
+        self.depth = 0  # How many kernels are under way, one inside the other.
         self._uploaded = 0
         self._overflowed = False
         self.last: Op | None = None  # The op of the latest call.
@@ -61,14 +63,31 @@ class Stream:
             finally:
                 self.trace = outer
 
+    @contextlib.contextmanager
+    def on(self, index: int) -> Iterator[None]:
+        """Record for `npu:index`. A graph runs on one XLA device, so a change of that ends it."""
+        with self.lock:
+            if xla.device(index) != xla.device(self.index):
+                self.submit()
+            outer, self.index = self.index, index
+            try:
+                yield
+            finally:
+                if self.depth and outer != index:  # An op of another device is still under way.
+                    try:
+                        if xla.device(index) != xla.device(outer):
+                            self.submit()
+                    finally:
+                        self.index = outer
+
     def upload(self, array: np.ndarray | jax.Array) -> Value:
         self._uploaded += array.nbytes
-        return Value(Type(array.shape, array.dtype), xla.put(array))
+        return Value(Type(array.shape, array.dtype), xla.put(array, xla.device(self.index)))
 
     def step(self) -> None:
         """Called at the end of each op, when every value that matters has a holder."""
         trace = self.trace
-        if type(trace) is not Trace:
+        if self.depth or type(trace) is not Trace:
             return
         if settings.current().mode == "eager" or self._uploaded > MAX_UPLOADED:
             self.flush()
@@ -121,11 +140,15 @@ class Stream:
         graph, inputs = link(trace, outputs)
         for seen in self.observers:
             seen.append(graph)
-        data = [value.data for value in inputs]
+        data, device = [value.data for value in inputs], xla.device(self.index)
+        if len(xla.devices()) > 1:
+            data = [
+                xla.put(x, device) if isinstance(x, jax.Array) and x.device != device else x for x in data
+            ]
         try:
-            outcome = compiled(graph, _donations(inputs, outputs))(data)
+            outcome = compiled(graph, _donations(inputs, outputs), device)(data)
         except Exception:
-            outcome = _run_each(graph, data)
+            outcome = _run_each(graph, data, device)
         for value, result in zip(outputs, outcome.outputs):
             value.resolve(result)
         self._overflowed |= outcome.overflowed
@@ -153,27 +176,26 @@ def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, 
     return tuple(donated)
 
 
-def _run_alone(op: Op, operands: list[Any]) -> Outcome:
+def _run_alone(op: Op, operands: list[Any], device: Any) -> Outcome:
     spoilt = [x for x in operands if isinstance(x, Exception)]
     if op.name == "guard":
         return Outcome([operands[0 if isinstance(operands[1], Exception) else 1]])
     if spoilt:
         return Outcome(spoilt[:1] * len(op.results))
     numbers = tuple(range(len(operands) + len(op.results)))
+    alone = Graph(op.operands, ((op, numbers[: len(operands)]),), numbers[len(operands) :])
     try:
-        return compiled(Graph(op.operands, ((op, numbers[: len(operands)]),), numbers[len(operands) :]), ())(
-            operands
-        )
+        return compiled(alone, (), device)(operands)
     except Exception as error:
         error.add_note(f"while running {op.name}")
         return Outcome([error] * len(op.results), error)
 
 
-def _run_each(graph: Graph, data: list[Any]) -> Outcome:
+def _run_each(graph: Graph, data: list[Any], device: Any) -> Outcome:
     """Run a graph that XLA rejected node by node, so that the op at fault costs only its own dependants."""
     values, error, overflowed = list(data), None, False
     for op, args in graph.nodes:
-        outcome = _run_alone(op, [values[arg] for arg in args])
+        outcome = _run_alone(op, [values[arg] for arg in args], device)
         values += outcome.outputs
         error, overflowed = error or outcome.error, overflowed or outcome.overflowed
     return Outcome([values[output] for output in graph.outputs], error, overflowed)

@@ -12,16 +12,22 @@ import torch
 
 
 @functools.cache
-def device() -> jax.Device:  # type: ignore[valid-type]
-    """JAX's default device at the time of first use."""
+def devices() -> list[Any]:
+    """The local devices of JAX's default platform, starting with its default device at the time of first use."""
     (default,) = jax.device_put(np.zeros(0, np.uint8)).devices()
-    return default
+    local = jax.local_devices(backend=default.platform)
+    return local[local.index(default) :] + local[: local.index(default)]
+
+
+def device(index: int = 0) -> Any:
+    """The XLA device of `npu:index`. If there are fewer of them than npus, they take turns."""
+    return devices()[index % len(devices())]
 
 
 @functools.cache
 def capacity() -> int:
     """The bytes that the XLA device can hold."""
-    stats = device().memory_stats() or {}  # type: ignore[attr-defined]
+    stats = device().memory_stats() or {}
     return stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -38,7 +44,7 @@ _TUNING: dict[str, dict[str, Any]] = {
 @functools.cache
 def compiler_options() -> dict[str, Any]:
     """XLA adds and drops its tuning options without notice, so only those that it still knows are passed."""
-    tuning = _TUNING.get(device().platform, {})  # type: ignore[attr-defined]
+    tuning = _TUNING.get(device().platform, {})
 
     def known(options: dict[str, Any]) -> bool:
         try:
@@ -61,7 +67,7 @@ def check_fits(what: str, nbytes: int) -> None:
         )
 
 
-def put(array: np.ndarray | jax.Array) -> jax.Array:
+def put(array: np.ndarray | jax.Array, target: Any) -> jax.Array:
     """On the CPU back end the result may share the buffer, so the caller must give up writing to it."""
     with jax.enable_x64(True):
-        return jax.device_put(array, device())
+        return jax.device_put(array, target)

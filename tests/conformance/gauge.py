@@ -8,6 +8,7 @@ UNSPECIFIED = {
     *("rand_like", "randint", "randint_like", "randn", "randn_like"),
     *(f"nn.functional.{name}" for name in ("dropout", "dropout2d", "dropout3d", "alpha_dropout", "rrelu")),
     "nn.functional.feature_alpha_dropout",
+    *("nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d"),
 }
 """Uninitialised or random values: only shapes and dtypes are compared. Other tests check distributions."""
 
@@ -58,7 +59,14 @@ def eig(results, sample):
     return layout(results), eigvals(values, sample), vectors.norm(dim=-2), residual
 
 
+def topk(results, sample):
+    """Which of several equal elements is picked is left open, so the indices are checked against the input."""
+    dim = sample.args[1] if len(sample.args) > 1 else -1
+    return layout(results), results[0], sample.input.detach().gather(dim, results[1])
+
+
 CANONICAL = {
+    "topk": topk,
     "svd": svd,
     "linalg.svd": linalg_svd,
     "svd_lowrank": svd_lowrank,

@@ -96,7 +96,8 @@ def widened(sample):
 
 
 def is_random(op, sample):
-    return op.name in UNSPECIFIED or any(sample.kwargs.get(key) for key in ("dropout_p",))
+    attends = op.name == "nn.functional.multi_head_attention_forward"
+    return op.name in UNSPECIFIED or bool(sample.args[9] if attends else sample.kwargs.get("dropout_p"))
 
 
 def compare(op, way, sample, actual, expected):
@@ -126,11 +127,16 @@ def chosen(items, limit):
     return items[:limit]
 
 
+def applies(op, check):
+    if check == "errors":
+        return op.error_inputs_func is not None
+    if check == "grad":
+        return torch.float32 in op.supported_backward_dtypes("cpu")
+    return getattr(torch, check) in op.supported_dtypes("cpu")
+
+
 def check_samples(op, check, limit):
     dtype = torch.float32 if check == "grad" else getattr(torch, check)
-    supported = op.supported_backward_dtypes("cpu") if check == "grad" else op.supported_dtypes("cpu")
-    if dtype not in supported:
-        return False
     runs = []
     for number, sample in enumerate(
         chosen(op.sample_inputs("cpu", dtype, requires_grad=check == "grad"), limit)
@@ -169,7 +175,7 @@ def error_of(op, sample, device):
 
 
 def check_errors(op):
-    cases = list(op.error_inputs("cpu")) if op.error_inputs_func else []
+    cases = list(op.error_inputs("cpu"))
     wrong = []
     for case in cases:
         expected = error_of(op, case.sample_input, "cpu")
@@ -184,6 +190,8 @@ def check_errors(op):
 def run_check(name, check, limit=None):
     """Raises on a mismatch. Returns whether there was anything to check."""
     op = OPS[name]
+    if not applies(op, check):
+        return False
     with npujax.configure(chip="ideal", fallback="allow"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return check_errors(op) if check == "errors" else check_samples(op, check, limit)

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 
 from npujax import settings
-from npujax.device import formats, mutation, private, refusals
+from npujax.device import bootstrap, formats, mutation, private, refusals
 from npujax.device.dispatch import evaluate
 from npujax.device.geometry import Geometry, contiguous, extent, fills, flat, geometry_of
 from npujax.device.routes import handler
@@ -109,8 +109,10 @@ def set_storage(
     op: OpOverload, self: Tensor, source: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> Tensor:
     untyped = source if isinstance(source, UntypedStorage) else source._untyped_storage
-    if untyped.device.type != "npu":
-        raise RuntimeError(f"{op.name()}: cannot set an npu tensor to a storage on {untyped.device}")
+    if untyped.device != self.device:
+        raise RuntimeError(
+            f"{op.name()}: cannot set a tensor on {self.device} to a storage on {untyped.device}"
+        )
     geometry = (self.dtype, tuple(size), tuple(stride)) if stride else contiguous(self.dtype, size)
     if offset < 0 or len(geometry[1]) != len(geometry[2]) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"{op.name()}: sizes {size}, strides {stride} and offset {offset} are not valid")
@@ -157,7 +159,7 @@ def copy_(op: OpOverload, self: Tensor, src: Tensor, non_blocking: bool = False)
     mutation.check_writable(op.name(), self)
     mutation.check_overlap(op.name(), self, [src])
     value = with_dtype(read(src) if src.device.type == "npu" else upload(src), self.dtype)
-    if src.shape != self.shape:
+    if src.shape != self.shape or (src.device.type == "npu" and src.device != self.device):
         value = emit("broadcast", type_of(geometry_of(self)), value)
     write(self, value)
     return self
@@ -168,7 +170,7 @@ def to_copy(op: OpOverload, self: Tensor, **options: Any) -> Any:
     """Copies are synchronous, so `non_blocking` needs no pinned memory."""
     options.pop("non_blocking", None)
     device = options.get("device") or self.device
-    if self.device.type == device.type and options.get("layout") in (None, torch.strided):
+    if self.device == device and options.get("layout") in (None, torch.strided):
         _check_options(op, device, options.get("pin_memory"))
         if self.dtype.is_complex <= (options.get("dtype") or self.dtype).is_complex:
             return evaluate(op, (self,), options)
@@ -178,6 +180,16 @@ def to_copy(op: OpOverload, self: Tensor, **options: Any) -> Any:
 @handler("_local_scalar_dense")
 def item(op: OpOverload, self: Tensor) -> Any:
     return fetch(self).item()
+
+
+@handler("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel")
+def quantize(op: OpOverload, *args: Any) -> None:
+    bootstrap.refuse("quantised")(op)
+
+
+@handler("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc")
+def to_sparse(op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    bootstrap.refuse("sparse")(op)
 
 
 @handler("record_stream")

@@ -1,6 +1,7 @@
 """Ascend's names for what npujax provides. This is npujax's stand-in, not Huawei's package."""
 
 import importlib
+import importlib.util
 import sys
 from typing import Any
 
@@ -24,7 +25,12 @@ _NEED_JAX = dict.fromkeys(
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NEED_JAX:
-        raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")
-    npu.init()
-    return getattr(importlib.import_module(_NEED_JAX[name]), name)
+    if not name.startswith("__"):
+        if importlib.util.find_spec(f"{__name__}.{name}") is not None:
+            return importlib.import_module(f"{__name__}.{name}")
+        npu.init()
+        if name in _NEED_JAX:
+            return getattr(importlib.import_module(_NEED_JAX[name]), name)
+        if hasattr(torch.ops.npu, name):
+            return getattr(torch.ops.npu, name)
+    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+PEERS := .venv-torchax
+
+.PHONY: demo test test-slow lint conformance bench
+
+demo: $(READY)
+	$(BIN)/npujax demo
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pip install -q -e ".[models]"
+	$(BIN)/pytest -q tests/slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+conformance: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m conformance.sweep --jobs 2 $(ARGS)
+
+bench: $(READY) $(PEERS)/.ready
+	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/python -m benchmarks --torchax-python $(PEERS)/bin/python $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
+	touch $@
+
+# torchax's release does not import on torch 2.13.
+$(PEERS)/.ready:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install -q torch==2.11.0 torchax==0.0.13 jax flax transformers
+	touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from npujax.cli import main
+
+sys.exit(main())
