@@ -47,3 +47,9 @@ def _is_in_bad_fork() -> bool:
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.float32, *([torch.bfloat16] if is_bf16_supported() else [])]
+
+
+def __getattr__(name: str) -> object:
+    if name == "_initialized":  # Activation checkpointing saves the RNG state only if this is true.
+        return is_initialized()
+    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")
