@@ -25,6 +25,15 @@ def scaled(x: Array, factor: Number) -> Array:
     return x if isinstance(factor, int) and factor == 1 else x * factor
 
 
+def quotient(x: Array, y: Number) -> Array:
+    """x / y, correctly rounded.
+
+    XLA multiplies by the reciprocal of a constant or broadcast divisor, which makes 41 / 41 less than 1. A
+    divisor that depends on x is neither.
+    """
+    return x / jnp.where(jnp.isnan(x), x, y)
+
+
 def _is_integer(x: Array) -> bool:
     return x.dtype.kind in "iu"
 
@@ -40,11 +49,15 @@ def add(x: Array, y: Array, *, alpha: Number) -> Array:
     return x + scaled(y, alpha)
 
 
-@pointwise("_add_relu", meta=False)
+@pointwise("_add_relu.Scalar", meta=False)
 @on_reals
-def add_relu(x: Array, y: Array, factor: Number = 1, *, alpha: Number = 1) -> Array:
-    """The schema's `alpha` is positional in the Scalar overload, and a keyword in the other."""
-    return jnp.maximum(add(x, scaled(y, factor), alpha=alpha), 0)
+def add_relu(x: Array, y: Array, alpha: Number) -> Array:
+    return jnp.maximum(add(x, y, alpha=alpha), 0)
+
+
+@pointwise("_add_relu.Tensor", meta=False)
+def add_relu_tensor(x: Array, y: Array, *, alpha: Number) -> Array:
+    return add_relu(x, y, alpha)
 
 
 @pointwise("sub.Tensor")
@@ -63,14 +76,14 @@ def _rounded_quotient(x: Array, y: Array, rounding_mode: str) -> Array:
     if _is_integer(x):
         return x // y if rounding_mode == "floor" else lax.div(x, y)
     if rounding_mode == "trunc":
-        return jnp.trunc(x / y)
+        return jnp.trunc(quotient(x, y))
     # As in Python, this is not floor(x / y): the quotient may have been rounded up to an integer.
     return jnp.where(y == 0, x / y, jnp.copysign(x // y, x / y))
 
 
 @pointwise("div.Tensor", "div.Tensor_mode", precision=Precision.SCALE)
 def div(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
-    return x / y if rounding_mode is None else _rounded_quotient(x, y, rounding_mode)
+    return quotient(x, y) if rounding_mode is None else _rounded_quotient(x, y, rounding_mode)
 
 
 @pointwise("remainder")
@@ -88,13 +101,21 @@ def fmod(x: Array, y: Array) -> Array:
 @pointwise("gcd")
 @on_integers
 def gcd(x: Array, y: Array) -> Array:
-    return jnp.gcd(x, y)
+    """Euclid's algorithm. JAX's never ends for the lowest integer, whose magnitude does not fit its type."""
+
+    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, b = pair
+        return jnp.where(a == 0, a, lax.rem(b, a)), jnp.where(a == 0, b, a)
+
+    x, y = jnp.broadcast_arrays(jnp.abs(x), jnp.abs(y))
+    return lax.while_loop(lambda pair: pair[0].any(), step, (x, y))[1]
 
 
 @pointwise("lcm")
 @on_integers
 def lcm(x: Array, y: Array) -> Array:
-    return jnp.abs(x // jnp.maximum(gcd(x, y), 1) * y)
+    common = gcd(x, y)
+    return jnp.abs(x // jnp.where(common == 0, 1, common) * y)
 
 
 @pointwise("addcmul")
@@ -104,7 +125,7 @@ def addcmul(x: Array, a: Array, b: Array, *, value: Number) -> Array:
 
 @pointwise("addcdiv")
 def addcdiv(x: Array, a: Array, b: Array, *, value: Number) -> Array:
-    return x + scaled(a, value) / b
+    return x + quotient(scaled(a, value), b)
 
 
 @pointwise("lerp")
@@ -116,7 +137,7 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
-    """By squaring, over all of the exponent's bits: XLA's own reads six, so overflow would wrap differently."""
+    """By squaring, over all of the exponent's bits. JAX's reads six, and so wraps differently."""
 
     def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         product, square, bits = state
@@ -176,7 +197,11 @@ def atan2(y: Array, x: Array) -> Array:
 @pointwise("logaddexp")
 @on_inexact
 def logaddexp(x: Array, y: Array) -> Array:
-    return jnp.logaddexp(x, y)
+    if not jnp.iscomplexobj(x):
+        return jnp.logaddexp(x, y)
+    # JAX would wrap the phase into (-pi, pi]. torch stays on the branch of the larger operand.
+    large, small = jnp.where(x.real < y.real, y, x), jnp.where(x.real < y.real, x, y)
+    return jnp.where(jnp.isinf(large.real), large, large + lax.log1p(lax.exp(small - large)))
 
 
 @pointwise("logaddexp2")

@@ -2,9 +2,10 @@
 
 XLA has only I. The others come from their power series up to `_NEAR`, and from Hankel's integral beyond it:
 
-    K_v(z) = sqrt(pi / 2z) exp(-z) E[(1 + u / 2z)^(v - 1/2)],  where u has the gamma distribution of shape v + 1/2.
+    K_v(z) = sqrt(pi / 2z) exp(-z) E[(1 + u / 2z)^(v - 1/2)]
 
-The mean is taken by Gaussian quadrature. On the imaginary axis, the same formula gives J + iY.
+Here u has the gamma distribution of shape v + 1/2, and the mean is taken by Gaussian quadrature. On the
+imaginary axis, the same formula gives J + iY.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ def _hankel_mean(inverse: Array, order: float) -> Array:
 
 
 def _wave(x: Array, order: float, lag: float) -> Array:
-    """The mean on the imaginary axis, times exp(i (x - lag)). Subtracting the lag first would round large x."""
+    """The mean on the imaginary axis, times exp(i (x - lag)). The difference would round large x."""
     phase = lax.complex(lax.cos(x), lax.sin(x)) * cmath.exp(-1j * lag)
     return phase * _hankel_mean(lax.complex(jnp.zeros_like(x), 1 / x), order)
 

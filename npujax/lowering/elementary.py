@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.arithmetic import quotient
 from npujax.lowering.domains import on_floats, on_reals
 from npujax.lowering.registry import pointwise
 from npujax.precision import Precision, is_float
@@ -16,9 +17,10 @@ from npujax.precision import Precision, is_float
 
 def _logarithm(x: Array, base: int) -> Array:
     """Exact at the powers of the base, since programs take its floor or ceiling."""
-    y = lax.log(x) / math.log(base)
+    natural, scale = lax.log(x), 1 / math.log(base)
     if jnp.iscomplexobj(x):
-        return y
+        return lax.complex(natural.real * scale, natural.imag * scale)
+    y = natural * scale
     whole = jnp.rint(y)
     return jnp.where(base**whole == x, whole, y)
 
@@ -84,9 +86,8 @@ def angle(x: Array, *, out: Type) -> Array:
 @pointwise("round.decimals")
 @on_floats
 def round_decimals(x: Array, *, decimals: int) -> Array:
-    # XLA would turn a division by a constant into a product, whose result is not the nearest to the decimal.
-    scale = lax.optimization_barrier(jnp.full_like(x, 10.0 ** min(abs(decimals), 308)))
-    return jnp.rint(x / scale) * scale if decimals < 0 else jnp.rint(x * scale) / scale
+    scale = 10.0 ** min(abs(decimals), 308)
+    return jnp.rint(quotient(x, scale)) * scale if decimals < 0 else quotient(jnp.rint(x * scale), scale)
 
 
 @pointwise("frexp", precision=Precision.WIDEN)

@@ -28,7 +28,7 @@ for _name, _fn in _FUNCTIONS.items():
 @pointwise("special_erfcx")
 @on_floats
 def erfcx(x: Array) -> Array:
-    """exp(x²) erfc(x). From 5 on, before either factor leaves the range, it is Laplace's continued fraction."""
+    """exp(x²) erfc(x). From 5 on, before either factor leaves the range, by Laplace's continued fraction."""
     fraction = x
     for k in range(14, 0, -1):
         fraction = x + k / 2 / fraction
@@ -79,7 +79,7 @@ def mvlgamma(x: Array, p: int, *, out: Type) -> Array:
 
 
 def _incomplete_gamma(fn: Callable[[Array, Array], Array], a: Array, x: Array, *, at_zero: int) -> Array:
-    """`fn` runs from `at_zero` to its complement as x grows. It is kept from the limits, where it may not end."""
+    """`fn` runs from `at_zero` to its complement as x grows. It is spared the limits, where it may hang."""
     a, x = jnp.broadcast_arrays(a, x)
     none, whole = (x == 0) | jnp.isposinf(a), (a == 0) | jnp.isposinf(x)
     undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & none)

@@ -43,10 +43,10 @@ def _write(op: OpOverload, out: Tensor, result: Any) -> Tensor:
     return out
 
 
-@handler("conj_physical.out")
-def conj_physical_out(op: OpOverload, self: Tensor, *, out: Tensor) -> Tensor:
-    """Its functional form is a composite, so the two are not paired up as other ops' are."""
-    return _write(op, out, evaluate(aten._conj_physical.default, (self,), {}))
+@handler("conj_physical.out", "conj_physical_")
+def conj_physical(op: OpOverload, self: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Their functional form is a composite, so they do not follow from it as other ops' do."""
+    return _write(op, self if out is None else out, evaluate(aten._conj_physical.default, (self,), {}))
 
 
 @handler("complex", "complex.out", "polar", "polar.out")
