@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from npujax.device import bootstrap, private
-from npujax.device.patches import Patch, PatchSet
+from npujax.device.patching import Patch, PatchSet
 from npujax.npu import devices
 
 patch = PatchSet()

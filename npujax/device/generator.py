@@ -3,25 +3,66 @@
 from __future__ import annotations
 
 import functools
+import secrets
+import weakref
+from typing import Any
 
 import torch
 
+_by_handle: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
+"""Kernels may be handed a new Python object of the base class, for the same C++ generator."""
 
-class Generator:
-    def __init__(self, seed: int) -> None:
-        self.manual_seed(seed)
 
-    def manual_seed(self, seed: int) -> None:
-        self.seed = int(seed) % (1 << 64)
-        self.offset = 0
+class Generator(torch._C.Generator):
+    """What `torch.Generator("npu")` gives. To torch's C++ it is a CPU generator."""
+
+    def __new__(cls, index: int) -> Generator:
+        return super().__new__(cls)
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self.manual_seed(super().initial_seed())
+        _by_handle[self._cdata] = self  # type: ignore[attr-defined]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("npu", self._index)
+
+    def manual_seed(self, seed: int) -> Generator:
+        super().manual_seed(seed)
+        self._seed, self._offset = super().initial_seed(), 0
+        return self
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(64)).initial_seed()
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> Generator:
+        if not isinstance(offset, int) or not 0 <= offset < 1 << 63:
+            raise RuntimeError(f"a generator's offset is an int from 0 to 2**63 - 1, but got {offset!r}")
+        self._offset = offset
+        return self
 
     def get_state(self) -> torch.Tensor:
-        return torch.tensor([self.seed, self.offset], dtype=torch.uint64, device="cpu").view(torch.uint8)
+        return torch.tensor([self._seed, self._offset], dtype=torch.uint64, device="cpu").view(torch.uint8)
 
-    def set_state(self, state: torch.Tensor) -> None:
+    def set_state(self, state: torch.Tensor) -> Generator:
         if not isinstance(state, torch.Tensor) or state.dtype != torch.uint8 or state.shape != (16,):
             raise RuntimeError("an npu RNG state is the 16-byte uint8 tensor that get_rng_state() returns")
-        self.seed, self.offset = state.cpu().clone().view(torch.uint64).tolist()
+        words = bytes(state.tolist())
+        seed, offset = (int.from_bytes(word, "little") for word in (words[:8], words[8:]))
+        return self.set_offset(offset).manual_seed(seed).set_offset(offset)
+
+    def clone_state(self) -> Generator:
+        return Generator(self._index).set_state(self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self._index,), self.get_state()
+
+    def __setstate__(self, state: torch.Tensor) -> None:
+        self.set_state(state)
 
 
 _START = torch.initial_seed()
@@ -29,13 +70,13 @@ _START = torch.initial_seed()
 
 @functools.cache
 def default_of(index: int) -> Generator:
-    return Generator(_START)
+    return Generator(index).manual_seed(_START)
 
 
 def draw(generator: torch.Generator | None, index: int) -> tuple[int, int]:
-    """The seed, as a signed word, and the offset for one random op."""
-    if generator is not None:
+    """The seed, as a signed word, and the offset for one random op. A CPU generator gives a new seed."""
+    source = default_of(index) if generator is None else _by_handle.get(generator._cdata)  # type: ignore[attr-defined]
+    if source is None:
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)), 0
-    default = default_of(index)
-    default.offset += 1
-    return (default.seed ^ (1 << 63)) - (1 << 63), default.offset - 1
+    source._offset += 1
+    return (source._seed ^ (1 << 63)) - (1 << 63), source._offset - 1

@@ -5,59 +5,32 @@
 
 from __future__ import annotations
 
-import functools
+import dis
 import threading
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from npujax.device import private
-
-Patch = Callable[..., Any]
-
-
-class PatchSet:
-    def __init__(self) -> None:
-        self._entries: list[tuple[Any, str, Patch]] = []
-
-    def __call__(self, name: str, *owners: Any) -> Callable[[Patch], Patch]:
-        """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
-
-        def decorate(fn: Patch) -> Patch:
-            self._entries += [(owner, name, fn) for owner in owners]
-            return fn
-
-        return decorate
-
-    def apply(self) -> None:
-        for owner, name, fn in self._entries:
-            patched = _wrap(getattr(owner, name), fn)
-            setattr(owner, name, staticmethod(patched) if name == "__new__" else patched)
-
-
-def _wrap(original: Patch, fn: Patch) -> Patch:
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return fn(original, *args, **kwargs)
-
-    return patched
-
+from npujax.device import generator, pinned, private
+from npujax.device.patching import Patch, PatchSet
 
 patch = PatchSet()
 
 
 def install(aten: torch.library.Library) -> None:
+    from npujax.npu import accelerator
+
     patch.apply()
+    accelerator.install()
+    _serve_generators()
     Tensor.npu = _npu  # type: ignore[attr-defined]
     Tensor.npu_format_cast = lambda *args, **kwargs: _formats().npu_format_cast(*args, **kwargs)  # type: ignore[attr-defined]
     Tensor.npu_format_cast_ = lambda *args, **kwargs: _formats().npu_format_cast_(*args, **kwargs)  # type: ignore[attr-defined]
     for key in ("CPU", "PrivateUse1"):
         aten.impl("_has_compatible_shallow_copy_type", _can_swap_data, key)
-    aten.impl("_pin_memory", _pin_memory, "CPU")
-    aten.impl("is_pinned", _is_pinned, "CPU")
+    aten.impl("_pin_memory", pinned.pin_memory, "CPU")
+    aten.impl("is_pinned", pinned.is_pinned, "CPU")
 
 
 def _formats() -> Any:
@@ -107,32 +80,64 @@ def _print_from_the_host(original: Patch, self: Tensor, indent: int) -> str:
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
-# Pinned memory. The device has no allocator for it, and ordinary memory serves as well.
-
-_pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+# Generators. torch's C++ makes none for a Python device, and its class is immutable.
 
 
-def _pin_memory(self: Tensor, device: Any = None) -> Tensor:
-    copy = self.clone()
-    _pinned.add(copy.untyped_storage())
-    return copy
+def _serve_generators() -> None:
+    native, meta = torch.Generator, type(torch.Generator)
 
+    def make(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        from npujax.npu import devices
 
-def _is_pinned(self: Tensor, device: Any = None) -> bool:
-    return self.untyped_storage() in _pinned
+        if cls is not torch.Generator:
+            return type.__call__(cls, *args, **kwargs)
+        device = args[0] if args else kwargs.get("device")
+        if device is None or torch.device(device).type not in devices.TYPES:
+            return type.__call__(native, *args, **kwargs)
+        return generator.Generator(devices.index_of(device))
+
+    if meta is not type:
+        meta.__call__ = make  # type: ignore[assignment]
+        return
+
+    class StandIn(type):
+        """For releases in which not even the metaclass can be changed."""
+
+        __call__ = make
+
+        def __instancecheck__(cls, x: object) -> bool:
+            return isinstance(x, native) if cls is torch.Generator else super().__instancecheck__(x)
+
+    torch.Generator = StandIn("Generator", (native,), {"__module__": "torch"})  # type: ignore[assignment, misc]
 
 
 # Backward. An exception in a hook unwinds through C++ destructors that call `Guard.type_` while it is still
 # pending. Python turns that into a second exception, and one that leaves a destructor aborts the process.
+# So would a KeyboardInterrupt that arose there.
 
 _parked = threading.local()
 
 
+def _uninterruptible(fn: Patch) -> Patch:
+    """Python looks for a Ctrl-C as a function starts, unless that start claims to follow an `await`."""
+    code = bytearray(fn.__code__.co_code)
+    start = next(i.offset for i in dis.get_instructions(fn) if i.opname == "RESUME")
+    code[start + 1] = _AFTER_AWAIT
+    fn.__code__ = fn.__code__.replace(co_code=bytes(code))
+    return fn
+
+
+_AFTER_AWAIT = 3
+
+
 class Guard(torch._C._acc.DeviceGuard):
+    _probe = property(id)  # Any builtin finds a pending exception. A plain call would also let a Ctrl-C in.
+
     @private.hidden_from_dynamo
+    @_uninterruptible
     def type_(self) -> Any:
         try:
-            id(self)  # Any call of a builtin finds a pending exception.
+            _ = self._probe
         except SystemError as symptom:
             _parked.error = symptom.__cause__
         return _PRIVATE_USE
@@ -171,10 +176,5 @@ def _on_npu(name: str) -> None:
         return served(self, *args, **kwargs)
 
 
-for _name in ("new", "clone", "_write_file", "_set_from_file", "_byteswap"):
+for _name in ("new", "clone", "resize_", "_write_file", "_set_from_file", "_byteswap"):
     _on_npu(_name)
-
-
-@patch("synchronize", torch.accelerator)
-def _synchronize(original: Patch, device: Any = None, /) -> None:
-    torch.npu.synchronize(device)  # type: ignore[attr-defined]

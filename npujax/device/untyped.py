@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
+from npujax.device import private
+from npujax.device.geometry import flat
 from npujax.device.storage import Storage
+from npujax.formats.rules import default_format
 from npujax.runtime.stream import stream
 
 
@@ -27,6 +32,29 @@ def clone(self: UntypedStorage) -> UntypedStorage:
     source: Storage = self._npujax  # type: ignore[attr-defined]
     with stream.on(self.device.index):
         return Storage(source.geometry, source.format, source.value).untyped()
+
+
+def resize_(self: UntypedStorage, nbytes: int) -> UntypedStorage:
+    """Every tensor on the storage sees it, which is how FSDP frees a parameter and fills it again."""
+    if not isinstance(nbytes, int) or nbytes < 0:
+        raise RuntimeError(f"resize_: a storage's size is an int that is not negative, but got {nbytes!r}")
+    storage: Storage = self._npujax  # type: ignore[attr-defined]
+    with stream.on(self.device.index):
+        if nbytes != storage.nbytes:
+            storage.recast(flat(storage.geometry[0], nbytes), default_format(1))
+        if nbytes != self.nbytes():
+            for offset, word in zip(_fields(), (storage.memory.address(nbytes), nbytes)):
+                ctypes.c_int64.from_address(self._cdata + offset).value = word
+    return self
+
+
+@functools.cache
+def _fields() -> tuple[int, ...]:
+    """Where torch's C++ keeps a storage's address and size. Python has no call that changes them."""
+    marks = (0x1234_5678_9A00, 0x0FED_CBA9_8765)
+    probe = private.storage_at(marks[0], torch.device("cpu"), marks[1])
+    words = list((ctypes.c_int64 * 10).from_address(probe._cdata))
+    return tuple(8 * words.index(mark) for mark in marks)
 
 
 def write_file(self: UntypedStorage, *args: Any) -> None:

@@ -1,12 +1,24 @@
 """The module that is both `torch.npu` and `torch_npu.npu`. Importing it does not import JAX."""
 
-import torch
+import sys
+from collections.abc import Callable
 
-from npujax.npu import random, utils
+from npujax.device import generator
+from npujax.npu import amp, hardware, memory, random, tensor_types, utils
+from npujax.npu.amp import (
+    get_amp_supported_dtype,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
 from npujax.npu.devices import (
+    can_device_access_peer,
     current_device,
     device,
     device_count,
+    device_of,
+    get_device_capability,
     get_device_name,
     get_device_properties,
     init,
@@ -16,8 +28,45 @@ from npujax.npu.devices import (
     set_device,
     synchronize,
 )
-from npujax.npu.graphs import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
-from npujax.npu.options import config, conv, is_jit_compile_false, matmul, set_compile_mode, set_option
+from npujax.npu.graphs import (
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    is_current_stream_capturing,
+    make_graphed_callables,
+)
+from npujax.npu.markers import mstx
+from npujax.npu.memory import (
+    empty_cache,
+    get_per_process_memory_fraction,
+    max_memory_allocated,
+    max_memory_cached,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_cached,
+    memory_reserved,
+    memory_stats,
+    memory_stats_as_nested_dict,
+    memory_summary,
+    reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_max_memory_cached,
+    reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from npujax.npu.options import (
+    are_compatible_impl_enabled,
+    config,
+    conv,
+    get_mm_bmm_format_nd,
+    is_jit_compile_false,
+    matmul,
+    set_compile_mode,
+    set_mm_bmm_format_nd,
+    set_option,
+    use_compatible_impl,
+)
 from npujax.npu.random import (
     get_rng_state,
     get_rng_state_all,
@@ -29,6 +78,16 @@ from npujax.npu.random import (
     set_rng_state,
     set_rng_state_all,
 )
+from npujax.npu.streams import (
+    Event,
+    Stream,
+    StreamContext,
+    SyncLaunchStream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+)
 from npujax.npu.utils import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
@@ -38,18 +97,25 @@ from npujax.npu.utils import (
 )
 from npujax.settings import CubeMathType
 
+globals().update(hardware.CALLS | tensor_types.TYPES)
+vars(memory).update({name: hardware.CALLS[name] for name in hardware.ALLOCATOR})
+sys.modules.update({f"torch.npu.{name}": globals()[name] for name in ("amp", "memory", "random", "utils")})
+
 _lazy_init = init  # torch calls this before it makes the first npu tensor.
+
+
+def _lazy_call(fn: Callable[[], object], **kwargs: object) -> None:
+    """Nothing here has to wait for the device to start."""
+    fn()
 
 
 def _is_in_bad_fork() -> bool:
     return False
 
 
-def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.float32, *([torch.bfloat16] if is_bf16_supported() else [])]
-
-
 def __getattr__(name: str) -> object:
     if name == "_initialized":  # Activation checkpointing saves the RNG state only if this is true.
         return is_initialized()
+    if name == "default_generators":
+        return tuple(map(generator.default_of, range(device_count())))
     raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")

@@ -7,13 +7,20 @@ import importlib
 import os
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from uuid import NAMESPACE_OID, UUID, uuid5
 
 import torch
 
 from npujax import settings
 from npujax.device import bootstrap
+
+TYPES = {"npu"}
+"""The device types that name an npu. `transfer_to_npu` adds `cuda`."""
+before_synchronize: list[Callable[[], None]] = []
+"""For work that is under way outside the stream, such as collectives."""
 
 
 def is_available() -> bool:
@@ -56,7 +63,7 @@ def current_device() -> int:
 def index_of(device: Any) -> int:
     """The index that an int, a string or a `torch.device` names. None is the current device."""
     if isinstance(device, str | torch.device):
-        if torch.device(device).type != "npu":
+        if torch.device(device).type not in TYPES:
             raise ValueError(f"Expected an npu device, but got: {device}")
         device = torch.device(device).index
     if device is None:
@@ -68,12 +75,18 @@ def index_of(device: Any) -> int:
     return device
 
 
-def set_device(device: Any) -> None:
-    """Select the device that a plain "npu" means in this thread. A negative index changes nothing."""
+def select(device: Any) -> None:
+    """`set_device` that does not start the device. torch's own code selects devices in CPU programs too."""
     if not isinstance(device, int) or device >= 0:
         _current.index = index_of(device)
     if _current.index:
         importlib.import_module("npujax.device.current").install()
+
+
+def set_device(device: Any) -> None:
+    """Select the device that a plain "npu" means in this thread. A negative index changes nothing."""
+    select(device)
+    init()
 
 
 class device:
@@ -84,10 +97,31 @@ class device:
 
     def __enter__(self) -> None:
         self._before = current_device()
-        set_device(self.idx)
+        select(self.idx)
 
     def __exit__(self, *exception: object) -> None:
-        set_device(self._before)
+        select(self._before)
+
+
+class device_of(device):
+    """Makes a tensor's or a storage's device current, if that is an npu."""
+
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
+def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:
+    return index_of(device_id) != index_of(peer_device_id)
+
+
+def get_device_capability(device: Any = None) -> tuple[int, int] | None:
+    """An npu has none. `TORCH_NPU_DEVICE_CAPABILITY` gives one to code that insists."""
+    text = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY")
+    if not text:
+        return None
+    if (match := re.fullmatch(r"(\d+)\.(\d+)", text)) is None:
+        raise ValueError(f"TORCH_NPU_DEVICE_CAPABILITY must be like 8.0, but got {text!r}")
+    return int(match[1]), int(match[2])
 
 
 def get_device_name(device_name: Any = None) -> str:
@@ -102,12 +136,15 @@ class DeviceProperties:
     cube_core_num: int
     vector_core_num: int
     multi_processor_count: int
+    uuid: UUID
 
 
 def get_device_properties(device_name: Any = None) -> DeviceProperties:
-    index_of(device_name)
     chip = settings.current().chip
-    return DeviceProperties(chip.name, chip.memory, chip.cube_cores, chip.vector_cores, chip.vector_cores)
+    uuid = uuid5(NAMESPACE_OID, f"{chip.name}:{index_of(device_name)}")
+    return DeviceProperties(
+        chip.name, chip.memory, chip.cube_cores, chip.vector_cores, chip.vector_cores, uuid
+    )
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
@@ -117,6 +154,8 @@ def is_bf16_supported(including_emulation: bool = False) -> bool:
 def synchronize(device: Any = None) -> None:
     """Run what is pending, wait for it, and raise its first error."""
     index_of(device)
+    for finish in before_synchronize:
+        finish()
     if is_initialized():
         from npujax.runtime.stream import stream
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from typing import Any
 
@@ -60,6 +61,8 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "MM_BMM_ND_ENABLE": ("matmul_nd", _ENABLE),
     "jitCompile": ("jit_compile", _ENABLE),
 }
+_COMPATIBLE = "TORCH_NPU_USE_COMPATIBLE_IMPL"
+_unmodelled: dict[str, str] = {}
 
 
 def set_option(option: dict[str, Any]) -> None:
@@ -72,6 +75,33 @@ def set_option(option: dict[str, Any]) -> None:
             raise ValueError(f"value of {name} should be in {list(_OPTIONS[name][1])}, but got {text}")
     for name, text in modelled.items():
         _set(_OPTIONS[name][0], _OPTIONS[name][1][text])
+    _unmodelled.update({name: str(value) for name, value in option.items() if name not in _OPTIONS})
+
+
+def get_option(name: str) -> bytes | None:
+    if name not in _OPTIONS:
+        return _unmodelled[name].encode() if name in _unmodelled else None
+    setting, values = _OPTIONS[name]
+    return next(
+        text for text, value in values.items() if value == getattr(settings.current(), setting)
+    ).encode()
+
+
+def use_compatible_impl(is_enable: bool) -> None:
+    """On a card, selects kernels that follow torch more closely. Those here always do."""
+    set_option({_COMPATIBLE: int(bool(is_enable))})
+
+
+def are_compatible_impl_enabled() -> bool:
+    return _unmodelled.get(_COMPATIBLE, os.environ.get(_COMPATIBLE)) == "1"
+
+
+def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
+    _set("matmul_nd", bool(is_nd))
+
+
+def get_mm_bmm_format_nd() -> bool:
+    return settings.current().matmul_nd
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:

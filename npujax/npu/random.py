@@ -30,7 +30,7 @@ def seed_all() -> None:
 
 
 def initial_seed() -> int:
-    return generator.default_of(devices.current_device()).seed
+    return generator.default_of(devices.current_device()).initial_seed()
 
 
 def get_rng_state(device: Any = "npu") -> Tensor:

@@ -35,7 +35,7 @@ def is_support_inf_nan() -> bool:
     return not settings.current().saturate
 
 
-def _overflow_flag(*, clear: bool) -> bool:
+def overflow_flag(*, clear: bool) -> bool:
     if not bootstrap.is_loaded():
         return False
     from npujax.runtime.stream import stream
@@ -47,20 +47,20 @@ def get_npu_overflow_flag() -> bool:
     """Whether any op has saturated since the flag was last cleared."""
     if is_support_inf_nan():
         raise RuntimeError("There is no overflow flag in INF_NAN mode: use npu_check_overflow")
-    return _overflow_flag(clear=False)
+    return overflow_flag(clear=False)
 
 
 def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         warnings.warn("There is no overflow flag in INF_NAN mode, so there is nothing to clear", stacklevel=2)
     else:
-        _overflow_flag(clear=True)
+        overflow_flag(clear=True)
 
 
 def npu_check_overflow(grad: Tensor | float) -> bool:
     """In INF_NAN mode, whether `grad` sums to inf or NaN. In saturation mode, the flag, which it clears."""
     if not is_support_inf_nan():
-        return _overflow_flag(clear=True)
+        return overflow_flag(clear=True)
     if not isinstance(grad, Tensor | float):
         raise RuntimeError(f"npu_check_overflow takes a tensor or a float, but got {type(grad).__name__}")
     return not math.isfinite(grad.detach().float().sum() if isinstance(grad, Tensor) else grad)
@@ -72,10 +72,10 @@ def npu_alloc_float_status(self: Tensor) -> Tensor:
 
 def npu_get_float_status(self: Tensor, mode: int = 0) -> Tensor:
     status = npu_alloc_float_status(self)
-    status[0] = _overflow_flag(clear=False)
+    status[0] = overflow_flag(clear=False)
     return status
 
 
 def npu_clear_float_status(self: Tensor, mode: int = 0) -> Tensor:
-    _overflow_flag(clear=True)
+    overflow_flag(clear=True)
     return npu_alloc_float_status(self)

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from npujax import npu
+from npujax.device import pinned as _pinned
 from npujax.formats.ids import Format
 from npujax.npu.utils import npu_alloc_float_status, npu_clear_float_status, npu_get_float_status
 from torch_npu import utils
 
 __version__ = torch.__version__.partition("+")[0]
+
+_pinned.factories.apply()
 
 for _name, _module in list(sys.modules.items()):
     if f"{_name}.".startswith("npujax.npu."):
@@ -31,6 +34,7 @@ def __getattr__(name: str) -> Any:
         npu.init()
         if name in _NEED_JAX:
             return getattr(importlib.import_module(_NEED_JAX[name]), name)
-        if hasattr(torch.ops.npu, name):
-            return getattr(torch.ops.npu, name)
+        for ops in (torch.ops.npu, torch.ops.atb):
+            if hasattr(ops, name):
+                return getattr(ops, name)
     raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+from npujax.npu.optim import *  # noqa: F403

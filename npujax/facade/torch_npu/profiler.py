@@ -1,0 +1,1 @@
+from npujax.npu.profiler import *  # noqa: F403

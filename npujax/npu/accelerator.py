@@ -1,0 +1,38 @@
+"""`torch.accelerator` in terms of `torch.npu`. Its C++ needs an allocator and a full device guard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npujax.npu import devices, memory, streams
+
+
+def _exchange_device(index: int) -> int:
+    before = devices.current_device()
+    devices.select(index)
+    return before
+
+
+_CALLS: dict[str, Callable[..., Any]] = {
+    "getDeviceIndex": devices.current_device,
+    "setDeviceIndex": devices.select,
+    "exchangeDevice": _exchange_device,
+    "maybeExchangeDevice": _exchange_device,
+    "synchronizeDevice": devices.synchronize,
+    "getStream": streams.current_stream,
+    "setStream": streams.set_stream,
+    "isAllocatorInitialized": lambda: True,
+    "emptyCache": memory.empty_cache,
+    "getDeviceStats": memory.memory_stats_as_nested_dict,
+    "getMemoryInfo": memory.mem_get_info,
+    "resetAccumulatedStats": memory.reset_accumulated_memory_stats,
+    "resetPeakStats": memory.reset_peak_memory_stats,
+}
+
+
+def install() -> None:
+    for name, fn in _CALLS.items():
+        setattr(torch._C, f"_accelerator_{name}", fn)

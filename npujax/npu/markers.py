@@ -1,0 +1,56 @@
+"""`torch.npu.mstx`: marks and ranges, which appear in the profiler's trace."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from typing import Any
+
+from torch.autograd.profiler import record_function
+
+_ids = itertools.count(1)
+_open: dict[int, record_function] = {}
+
+
+class _Pushed(threading.local):
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+
+
+_pushed = _Pushed()
+
+
+class mstx:
+    @staticmethod
+    def mark(message: str, stream: Any = None, domain: str = "default") -> None:
+        mstx.range_end(mstx.range_start(message))
+
+    @staticmethod
+    def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
+        _open[range_id := next(_ids)] = record_function(message).__enter__()
+        return range_id
+
+    @staticmethod
+    def range_end(range_id: int, domain: str = "default") -> None:
+        if range_id not in _open:
+            raise ValueError(f"mstx.range_end: {range_id!r} is not the id of an open range")
+        _open.pop(range_id).__exit__(None, None, None)
+
+    @staticmethod
+    def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
+        """Returns the new range's depth."""
+        _pushed.ids.append(mstx.range_start(message))
+        return len(_pushed.ids) - 1
+
+    @staticmethod
+    def range_pop(domain: str = "default") -> int:
+        """Returns the ended range's depth, or -1 if none was open."""
+        if not _pushed.ids:
+            return -1
+        mstx.range_end(_pushed.ids.pop())
+        return len(_pushed.ids)
+
+    @staticmethod
+    def mstx_range(message: str, stream: Any = None, domain: str = "default") -> contextlib.ContextDecorator:
+        return record_function(message)  # type: ignore[return-value]

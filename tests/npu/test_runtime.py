@@ -1,0 +1,134 @@
+"""Devices, streams, events, memory and options."""
+
+import gc
+import threading
+import time
+
+import pytest
+import torch
+import torch_npu
+
+import npujax
+from npujax.npu import hardware
+from parity import assert_close
+
+
+def test_the_accelerator_api_agrees_with_torch_npu():
+    x = torch.ones(64).to(0)
+    torch.accelerator.synchronize()
+    torch.accelerator.empty_cache()
+    assert x.device == torch.device("npu", torch.accelerator.current_device_index())
+    assert torch.accelerator.memory_allocated() == torch.npu.memory_allocated(x.device) >= x.nbytes
+    assert torch.accelerator.get_memory_info() == torch.npu.mem_get_info()
+    with torch.npu.Stream() as side:
+        assert torch.accelerator.current_stream() == side
+    with pytest.raises(RuntimeError, match="npu:7"):
+        torch.accelerator.set_device_index(7)
+
+
+def test_streams_nest_and_keep_the_order_of_calls():
+    first, second, x = torch.npu.Stream(), torch.npu.Stream(priority=-1), torch.zeros(2).npu()
+    with torch.npu.stream(first):
+        x += 1
+        done = first.record_event()
+        with torch.npu.stream(second), torch.npu.stream(None):
+            second.wait_event(done)
+            x *= 3
+            x.record_stream(second)
+            assert torch.npu.current_stream() == second != first
+        assert torch.npu.current_stream() == first
+    torch.npu.current_stream().wait_stream(second)
+    assert torch.npu.current_stream() == torch.npu.default_stream()
+    assert done.query() and x.tolist() == [3, 3]
+    with pytest.raises(TypeError, match="npu stream"):
+        torch.npu.stream("npu")
+
+
+def test_timed_events_run_the_work_between_them():
+    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    x = torch.ones(2).npu()
+    began = time.perf_counter()
+    start.record()
+    with pytest.raises(RuntimeError, match="must be recorded"):
+        start.elapsed_time(end)
+    runs = npujax.metrics().executions
+    x += 1
+    end.record()
+    assert npujax.metrics().executions == runs + 1
+    assert 0 < start.elapsed_time(end) <= (time.perf_counter() - began) * 1000
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        start.elapsed_time(torch.npu.Event())
+
+
+@pytest.fixture
+def baseline():
+
+    gc.collect()
+    torch.npu.reset_peak_memory_stats()
+    yield torch.npu.memory_allocated()
+    torch.npu.set_per_process_memory_fraction(1.0)
+
+
+def test_statistics_count_live_storages_with_their_padding(baseline):
+    x = torch.empty(17, 17, dtype=torch.half, device="npu")
+    view = x[1:]
+    assert torch.npu.memory_allocated() - baseline == 17 * 17 * 2
+    torch_npu.npu_format_cast_(x, torch_npu.Format.FRACTAL_NZ)
+    del x
+    assert torch.npu.memory_stats()["allocated_bytes.all.current"] - baseline == 32 * 32 * 2
+    del view
+    assert torch.npu.memory_allocated() == baseline <= torch.npu.max_memory_allocated() - 32 * 32 * 2
+    assert torch.npu.mem_get_info() == (64 * 2**30 - baseline, 64 * 2**30)
+
+
+def test_running_out_of_memory_loses_nothing(baseline):
+    x = torch.ones(1000).npu()
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(65 << 30, dtype=torch.uint8, device="npu")
+    torch.npu.set_per_process_memory_fraction((baseline + 6000) / 2**36)
+    with pytest.raises(torch.OutOfMemoryError, match="this process may use"):
+        x + x
+    assert x.mul_(2)[:2].tolist() == [2, 2] and torch.npu.memory_allocated() == baseline + 4000
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        torch.npu.set_per_process_memory_fraction(1.5)
+
+
+def test_typed_tensors():
+    x = torch.npu.FloatTensor([1, 2])
+    assert (x.device.type, x.tolist(), torch.npu.LongTensor(2, 3).shape) == ("npu", [1, 2], (2, 3))
+    assert isinstance(x, torch.npu.FloatTensor) and not isinstance(x.cpu(), torch.npu.FloatTensor)
+    assert isinstance(torch.ones(1).type(torch.npu.HalfTensor), torch.npu.HalfTensor)
+
+
+def test_options_read_back():
+    torch.npu.config.allow_internal_format = True
+    torch.npu.use_compatible_impl(True)
+    assert torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"enable"
+    assert torch.npu.are_compatible_impl_enabled()
+    torch.npu.use_compatible_impl(False)
+    assert not torch.npu.are_compatible_impl_enabled() and torch_npu._C._npu_getOption("UNSET") is None
+
+
+def test_what_needs_a_card_says_so():
+    for name in hardware.NOT_MODELLED:
+        with pytest.raises(NotImplementedError, match=f"{name} .* not modelled"):
+            getattr(torch.npu, name)()
+
+
+def test_threads_train_at_once():
+    def train(start, device):
+        w = torch.full((4,), float(start), device=device, requires_grad=True)
+        for _ in range(20):
+            (grad,) = torch.autograd.grad(w.sin().square().sum(), w)
+            w.detach().sub_(grad, alpha=0.01)
+            results[device, start] = w.tolist()
+
+    results = {}
+    threads = [
+        threading.Thread(target=train, args=(i, device)) for i in range(4) for device in ("cpu", "npu")
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert_close(*([results[device, i] for i in range(4)] for device in ("npu", "cpu")))
