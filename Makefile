@@ -27,6 +27,7 @@ conformance: $(READY)
 bench: $(READY) $(PEERS)/.ready
 	$(BIN)/pip install -q -e ".[bench]"
 	$(BIN)/python -m benchmarks --torchax-python $(PEERS)/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.overheads
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

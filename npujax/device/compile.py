@@ -149,9 +149,8 @@ def _is_traceable(module: GraphModule) -> bool:
 class CompiledGraph:
     """One ATen graph. What cannot be traced, because it reads a value or falls back, runs op by op."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
+        self._boxed_call = True  # On the instance, where Dynamo's wrappers copy it from.
         self._module = module
         indices = {x.device.index or 0 for node in module.graph.nodes for x in _tensors(node) if not x.is_cpu}
         self._traceable = _is_traceable(module) and len(indices) == 1
@@ -163,8 +162,9 @@ class CompiledGraph:
         given = args.copy()
         args.clear()  # The caller's way of letting saved tensors go.
         if not self._traceable:
-            return self._module(*given)
-        with stream.on(self._index):
+            with private.without_autocast():  # The graph has its casts already.
+                return self._module(*given)
+        with stream.on(self._index), private.without_autocast():
             # The graph runs alone, so that the code around it does not make it compile again.
             stream.submit()
             outputs = self._record(given)

@@ -50,8 +50,9 @@ def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], re
         given = tree_map_only(Tensor, lambda x: copies[id(x)], given)
         if "device" in parameters:
             given["device"] = torch.device("cpu")
-        if "generator" in parameters and given.get("generator") is None:
-            given["generator"] = torch.Generator().manual_seed(hash(generator.draw(None, stream.index)))
+        if "generator" in parameters:
+            words = generator.draw(given.get("generator"), stream.index)
+            given["generator"] = torch.Generator().manual_seed(hash(words))
         results = op(**given)
 
         originals = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from npujax import settings
 from npujax.device import bootstrap, private
@@ -27,9 +28,16 @@ def operand(tensor: Tensor) -> rules.Operand:
     return rules.Operand(tuple(tensor.shape), storage.format, storage.type, tensor.is_contiguous())
 
 
+def _is_intercepted(x: object) -> bool:
+    """A function mode, such as that of a CPU reference run, may stand in for these calls on CPU tensors."""
+    return isinstance(x, Tensor) and x.is_cpu and has_torch_function_unary(x)
+
+
 @private.hidden_from_dynamo
 def get_npu_format(input: Tensor) -> Format:
     """The format of the tensor's storage, which its views share."""
+    if _is_intercepted(input):
+        return handle_torch_function(get_npu_format, (input,), input)
     expect_npu("get_npu_format", input)
     return storage_of(input).format
 
@@ -92,6 +100,8 @@ def npu_format_cast(
 
     Between base formats no data moves: the input is relabelled and returned, as on Ascend.
     """
+    if _is_intercepted(input):
+        return handle_torch_function(npu_format_cast, (input,), input, acl_format)
     op = "npu_format_cast"
     expect_npu(op, input)
     _check_hints(op, customize_dtype, input_dtype)
@@ -110,6 +120,8 @@ def npu_format_cast_(
     input: Tensor, acl_format: int | Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
 ) -> Tensor:
     """Convert the tensor's whole storage, for all its views. Given a tensor, copy its values instead."""
+    if _is_intercepted(input):
+        return handle_torch_function(npu_format_cast_, (input,), input, acl_format)
     op = "npu_format_cast_"
     expect_npu(op, input)
     _check_hints(op, customize_dtype, input_dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,3 +43,15 @@ def results(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             kwargs["device"] = torch.device("meta")
         kwargs.pop("generator", None)
         return op(*args, **kwargs)
+
+
+def promoted(operands: Sequence[Any]) -> torch.dtype:
+    """torch's type promotion, for any number of tensors and numbers."""
+
+    def join(a: Any, b: Any) -> Any:
+        ranks = [min(x.ndim, 1) for x in (a, b) if isinstance(x, Tensor)]
+        dtype = torch.result_type(a, b)
+        return torch.empty([1] * max(ranks), dtype=dtype, device="meta") if ranks else a + b
+
+    joined = functools.reduce(join, sorted(operands, key=lambda x: -getattr(x, "ndim", -1)))
+    return torch.result_type(joined, joined)

@@ -40,7 +40,14 @@ def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
 
 def _functional(op: OpOverload) -> Body:
     if (handler := routes.HANDLERS.get(op)) is not None:
-        return lambda args, kwargs: handler(op, *args, **kwargs)
+
+        def handled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            with (
+                private.without_autocast()
+            ):  # Autocast has had its say on this op, and has none on its pieces.
+                return handler(op, *args, **kwargs)
+
+        return handled
     return functools.partial(evaluate, op)
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from torch.utils import _pytree as pytree
 
 from npujax import precision
@@ -153,8 +152,7 @@ def _common_dtype(call: Call, lowering: Lowering, results: Sequence[Type]) -> np
         x for name, x in call.given.items() if name not in lowering.keep and uses[name] is Use.RUNTIME
     ]
     operands = [x for x in pytree.tree_leaves(promoted) if x is not None] or call.tensors()[:1] or [0.0]
-    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
-    return to_numpy(elementwise_dtypes(*operands, type_promotion_kind=kind)[1])
+    return to_numpy(infer.promoted(operands))
 
 
 def _narrowed(traced: Any, call: Call, lowering: Lowering) -> Any:
@@ -247,7 +245,7 @@ def decomposed(call: Call, slots: Sequence[Slot | None], stand_in: Callable[[Ten
         value = with_dtype(read(result.reshape(geometry[1])), geometry[0])
         return with_layout(saturated(value) if _saturates(call, [value.type]) else value, layout_of(format_))
 
-    with private.below_autograd(), Change(decomposing=True):
+    with private.below_autograd(), private.without_autocast(), Change(decomposing=True):
         args, kwargs = pytree.tree_map_only(Tensor, prepare, (call.args, call.kwargs))
         return [
             conform(*pair) for pair in zip(pytree.tree_leaves(entry.fn(*args, **kwargs)), slots, strict=True)

@@ -17,6 +17,7 @@ Key = torch._C.DispatchKey
 _CPU = torch._C.DispatchKeySet(Key.CPU)
 
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+without_autocast = torch._C._DisableAutocast
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 op_names = torch._C._dispatch_get_all_op_names
 storage_at = torch._C._construct_storage_from_data_pointer

@@ -19,6 +19,7 @@ from npujax.device.dtypes import TORCH, to_numpy
 from npujax.device.geometry import Geometry, extent, fills, flat, memory_order
 from npujax.device.memory import memory_of
 from npujax.formats.ids import INTERNAL, Format, layout_of
+from npujax.formats.packing import physical
 from npujax.formats.rules import default_format
 from npujax.graph import Op, Type, Value, primitive, scalar
 from npujax.lowering.strided import window
@@ -33,18 +34,19 @@ class Storage:
     observer: ClassVar[Callable[..., None] | None] = None
     """Told of each access while an NPUGraph is captured."""
 
-    __slots__ = ("__weakref__", "format", "geometry", "memory", "nbytes", "value")
+    __slots__ = ("__weakref__", "claimed", "format", "geometry", "memory", "nbytes", "value")
 
     def __init__(self, geometry: Geometry, format_: Format, value: Value | None = None) -> None:
         self.value: Value | None = None
         self.memory = memory_of(stream.index)
-        self.nbytes = 0
+        self.nbytes = self.claimed = 0  # Only the second counts the padding.
         self.rebind(geometry, format_, value)
 
     def rebind(self, geometry: Geometry, format_: Format, value: Value | None) -> None:
         nbytes = extent(geometry)
-        self.memory.claim(nbytes - self.nbytes)
-        self.geometry, self.format, self.nbytes = geometry, format_, nbytes
+        claimed = physical(type_of(geometry, format_)).nbytes if format_ in INTERNAL else nbytes
+        self.memory.claim(claimed - self.claimed)
+        self.geometry, self.format, self.nbytes, self.claimed = geometry, format_, nbytes, claimed
         self.assign(value)
 
     def assign(self, value: Value | None) -> None:
@@ -58,7 +60,7 @@ class Storage:
             old.release()
 
     def __del__(self) -> None:
-        self.memory.claim(-self.nbytes)
+        self.memory.claim(-self.claimed)
         if self.value is not None:
             self.value.release()
 

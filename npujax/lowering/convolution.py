@@ -87,7 +87,8 @@ def _correlate(x: Array, kernel: Array, sweep: Sweep) -> Array:
         return sum(rest, first)
     if math.prod(window) == sweep.groups == 1:
         (x,) = _shifted(x, window, sweep)
-        return (x.reshape(-1, inputs) @ kernel.reshape(inputs, outputs)).reshape(*x.shape[:-1], outputs)
+        rows = jnp.moveaxis(kernel, -1, 0).reshape(outputs, inputs)  # As torch stores it: nothing moves.
+        return jnp.inner(x.reshape(-1, inputs), rows).reshape(*x.shape[:-1], outputs)
     return _xla_convolution(x, kernel, sweep)
 
 

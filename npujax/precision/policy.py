@@ -107,12 +107,15 @@ def resolve(
     """
     wide = common if kind is Precision.EXACT else compute_dtype(common)
 
+    # torch rounds a number that stands for an operand, and also the `alpha` that add and sub apply to one.
+    rounded = ("self", "other", *["alpha"] * ("other" in dict(operands)))
+
     def steps(name: str, type_: Type) -> Sequence[Step]:
         if name in keep:
             return ()
         if kind is Precision.SCALE and name == "other" and not type_.shape:
             return (wide,)
-        if type_.host and name not in ("self", "other"):  # A coefficient, such as alpha.
+        if type_.host and name not in rounded:  # A coefficient.
             return (wide,)
         if type_.host or kind in (Precision.PROMOTE, Precision.SCALE, Precision.COMPARE):
             return (common, wide)

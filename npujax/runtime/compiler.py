@@ -19,8 +19,10 @@ from npujax.lowering.kernel import kernel, tracing
 from npujax.precision import apply_policies
 from npujax.runtime import xla
 from npujax.runtime.metrics import counters
+from npujax.runtime.transposes import deferring_transposes
 
-MAX_PROGRAMS = 1024
+SMALL = 1 << 17
+"""A program whose arrays all have at most this many elements spends more time compiling than running."""
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
 
@@ -49,8 +51,10 @@ class Lowered:
         self.depends: list[frozenset[int]] = []
         placement = jax.sharding.SingleDeviceSharding(device or xla.device())
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
+        convolves = any(op.name.startswith("aten::convolution") for op, _ in self.graph.nodes)
+        program = deferring_transposes(self.program) if convolves else self.program
         with tracing():
-            jitted = jax.jit(self.program, donate_argnums=donated, keep_unused=True, out_shardings=placement)
+            jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, out_shardings=placement)
             self.stablehlo = jitted.lower(*inputs)
 
     def program(self, *inputs: Array) -> tuple[list[Array], Array | None]:
@@ -99,9 +103,10 @@ class Program:
         packed, self._arguments = ir.pack_scalars(graph)
         arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
         lowered = Lowered(packed, [position for position, i in enumerate(arrays) if i in donated], device)
+        small = all(type_.size <= SMALL for type_ in lowered.graph.types())
         self._checks, self._depends = lowered.checks, lowered.depends
         with tracing():
-            self._executable = lowered.stablehlo.compile(xla.compiler_options())
+            self._executable = lowered.stablehlo.compile(xla.compiler_options(small))
         counters.compiles += 1
         if (use := self._executable.memory_analysis()) is not None:
             total = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
@@ -124,6 +129,3 @@ class Program:
             next(iter(errors.values()), None),
             self._checks[-1][1] == OVERFLOW and bool(report[-1, 0]),
         )
-
-
-compiled = functools.lru_cache(maxsize=MAX_PROGRAMS)(Program)

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ import numpy as np
 from npujax import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
 from npujax.runtime import xla
-from npujax.runtime.compiler import Outcome, compiled
+from npujax.runtime.compiler import Outcome
+from npujax.runtime.programs import compiled
 
 MAX_NODES = 4096
 """A trace that nobody reads is run at about this length."""
@@ -47,6 +48,7 @@ class Stream:
         self.last: Op | None = None  # The op of the latest call.
         self._cut_at: Op | None = None
         self._running: deque[weakref.ref[jax.Array]] = deque(maxlen=MAX_NODES)  # The latest outputs.
+        self.span: Callable[[str], Any] = contextlib.nullcontext  # A profiler's way to time a phase.
         self.observers: list[list[Graph]] = []
 
     @property
@@ -146,7 +148,10 @@ class Stream:
                 xla.put(x, device) if isinstance(x, jax.Array) and x.device != device else x for x in data
             ]
         try:
-            outcome = compiled(graph, _donations(inputs, outputs), device)(data)
+            with self.span("npujax::compile"):
+                program = compiled(graph, _donations(inputs, outputs), device)
+            with self.span("npujax::execute"):
+                outcome = program(data)
         except Exception:
             outcome = _run_each(graph, data, device)
         for value, result in zip(outputs, outcome.outputs):

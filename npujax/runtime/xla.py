@@ -33,18 +33,25 @@ def capacity() -> int:
 
 _TUNING: dict[str, dict[str, Any]] = {
     "cpu": {
-        # Together these halve compile time, and the code is as fast.
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 1,
         "xla_cpu_prefer_vector_width": 512,
+        # The default starts all that it can at once, and so widens every fp16 weight before using the first.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        # The library is the faster at products, and XLA's own loops at what lies between them.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
     },
+}
+_QUICK: dict[str, dict[str, Any]] = {
+    # Together these halve the compile time of a small program. Large transposes run slower under them.
+    "cpu": {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1},
 }
 
 
 @functools.cache
-def compiler_options() -> dict[str, Any]:
+def compiler_options(quick: bool) -> dict[str, Any]:
     """XLA adds and drops its tuning options without notice, so only those that it still knows are passed."""
-    tuning = _TUNING.get(device().platform, {})
+    platform = device().platform
+    tuning = _TUNING.get(platform, {}) | (_QUICK.get(platform, {}) if quick else {})
 
     def known(options: dict[str, Any]) -> bool:
         try:

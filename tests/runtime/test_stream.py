@@ -4,11 +4,12 @@ import threading
 import jax
 import pytest
 import torch
+from parity import check
+from processes import run
 
 import npujax
-from npujax.runtime import compiler
+from npujax.runtime import programs
 from npujax.runtime import stream as runtime
-from processes import run
 
 
 @contextlib.contextmanager
@@ -65,6 +66,22 @@ def test_a_training_loop_settles():
     assert counts == {"compiles": 0, "executions": 4}
 
 
+def test_a_near_copy_of_a_graph_compiles_only_what_changed():
+    def step(x, cache, index):
+        x = x[index]
+        for i in range(40):
+            x = x + cache.sum() if i % 10 == 5 else x.sin() * 2
+        return x
+
+    x, index = torch.rand(3), torch.tensor([2, 0, 1])
+    for length in (5, 6, 7):
+        with counted() as counts:
+            check(step, x, torch.ones(length) / 8, index)
+    assert counts["compiles"] == 1
+    with pytest.raises(IndexError):
+        step(x.npu(), torch.ones(7).npu(), (index + 1).npu()).cpu()
+
+
 def test_an_update_reuses_its_buffer_unless_another_tensor_holds_the_value():
     x = torch.zeros(1 << 15).npu() + 1
     torch.npu.synchronize()
@@ -97,7 +114,7 @@ def test_an_op_that_xla_rejects_costs_only_its_dependants(monkeypatch):
     def compiled(graph, *options):
         if any(op.name == "aten::sin" for op, _ in graph.nodes):
             raise RuntimeError("rejected")
-        return compiler.compiled(graph, *options)
+        return programs.compiled(graph, *options)
 
     monkeypatch.setattr(runtime, "compiled", compiled)
     x = torch.ones(2).npu()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from npujax.device import refusals
 from npujax.device.dispatch import evaluate, run
 from npujax.device.routes import handler
 
@@ -90,6 +91,8 @@ def index(op: OpOverload, self: Tensor, indices: Indices) -> Any:
     if not indices:
         raise IndexError(f"{op.name()}: at least one index must be provided")
     _check_indices(self, indices)
+    if self.is_complex():
+        refusals.check(op.name(), {"self": self})
     return evaluate("npujax::index", (self, _positions(self, indices)), {})
 
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from npujax import settings
 from npujax.device.dispatch import run
 from npujax.device.routes import handler
+from npujax.runtime.stream import stream
 
 Tensors = Sequence[Tensor]
 
@@ -59,6 +61,12 @@ def check_and_unscale(op: OpOverload, grads: Tensors, found_inf: Tensor, inv_sca
     _check_single(op, torch.float32, found_inf=found_inf, inv_scale=inv_scale)
     if not all(grad.is_floating_point() for grad in grads):
         raise NotImplementedError(f"{op.name()} is implemented only for floating-point gradients")
+    if settings.current().saturate:  # No gradient is ever infinite, so Ascend reads only the flag.
+        if stream.overflow_flag(clear=True):
+            found_inf.fill_(1)
+        else:
+            torch._foreach_mul_(list(grads), inv_scale.reshape(()))
+        return
     for grad in grads:
         run("npujax::check_and_unscale", grad, found_inf, inv_scale)
 

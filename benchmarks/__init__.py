@@ -1,0 +1,1 @@
+"""`make bench`. See docs/performance.md for the method."""
