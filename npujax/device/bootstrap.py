@@ -25,7 +25,10 @@ def library(namespace: str, kind: str = "IMPL") -> torch.library.Library:
 
 @functools.cache
 def load() -> ModuleType:
-    return importlib.import_module("npujax.device.kernels")
+    kernels = importlib.import_module("npujax.device.kernels")
+    if torch.distributed.is_available():
+        importlib.import_module("npujax.distributed.backend").load()
+    return kernels
 
 
 def is_loaded() -> bool:
@@ -62,3 +65,5 @@ def register() -> None:
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
         aten.impl(op, functools.partial(_any_op, op), "PrivateUse1")
     patches.install(aten)
+    if torch.distributed.is_available():
+        importlib.import_module("npujax.distributed.backend").register()

@@ -1,0 +1,1 @@
+"""The `hccl` backend of `torch.distributed`. Gloo carries the data, by way of the host."""

@@ -1,0 +1,179 @@
+"""The npu's kernels for torch's c10d ops, which every `ProcessGroup` calls. Importing this registers them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._ops import OpOverload
+
+from npujax.device import bootstrap, mutation, private
+from npujax.distributed import backend, calls, collectives, rules
+from npujax.distributed.link import Disagreement, Link
+from npujax.distributed.staging import buffer, stage
+from npujax.distributed.work import Lane, Work
+from npujax.npu import devices
+
+
+class Group:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        gloo = group._get_backend(torch.device(backend.NPU))
+        self.link = Link(gloo)
+        self.shared = backend.serves(group, backend.CPU) and group._get_backend(torch.device("cpu")) is gloo
+        """CPU tensors use this Gloo backend too. Collectives then block, to keep their order with those."""
+        self.collectives = Lane()
+        self._messages: weakref.WeakValueDictionary[Hashable, Lane] = weakref.WeakValueDictionary()
+
+    def messages(self, *route: Hashable) -> Lane:
+        return self._messages.setdefault(route, Lane())
+
+    @contextlib.contextmanager
+    def reporting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Disagreement:
+            raise
+        except RuntimeError as error:
+            raise dist.DistBackendError(
+                f"hccl {name} failed on rank {self.link.rank} of {self.link.size}: another rank has died, or "
+                f"did not make the call within the group's timeout. Gloo reports: {error}"
+            ) from None
+
+
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, Group] = weakref.WeakKeyDictionary()
+
+
+def _group(boxed: torch.ScriptObject) -> Group:
+    group = dist.ProcessGroup.unbox(boxed)
+    if group not in _groups:
+        _groups[group] = Group(group)
+    return _groups[group]
+
+
+def _finish_collectives() -> None:
+    for group in list(_groups.values()):
+        group.collectives.finish()
+
+
+def _check(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    rules.check_tensors(name, [*inputs, *outputs])
+    for output in outputs:
+        mutation.check_writable(f"hccl {name}", output)
+
+
+def _collective(plan: Callable[..., collectives.Exchange]) -> Callable[..., Work]:
+    arity = len(inspect.signature(plan).parameters) - 1
+
+    def start(group: Group, *args: Any, async_op: bool = True, timeout: int = -1) -> Work:
+        name, terms, inputs, outputs, move = plan(group.link, *args[:arity])
+        _check(name, inputs, outputs)
+        lane = group.collectives
+        lane.finish_writing(inputs)
+        staged = stage(inputs)
+
+        def job() -> Tensor:
+            with group.reporting(name):
+                group.link.agree(f"{name}({terms})", timedelta(milliseconds=timeout) if timeout > 0 else None)
+                return move(staged)
+
+        work = Work(lane, job, outputs, outputs or inputs)
+        (lane.start if async_op and not group.shared else lane.run)(work)
+        return work
+
+    return start
+
+
+def _content(name: str, group: Group, tensors: Sequence[Tensor], peer: int | None) -> str:
+    tensor = collectives.only(name, tensors)
+    if peer is None:
+        rules.refuse(name, "to receive from any rank", "a receive with a `src`")
+    elif peer == group.link.rank:
+        raise ValueError(f"hccl {name}: rank {peer} cannot exchange a message with itself")
+    else:
+        collectives.check_rank(name, group.link, peer)
+    return f"{tensor.numel()} elements of {rules.dtype_name(tensor.dtype)}"
+
+
+def _send(group: Group, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
+    content, lane = _content("send", group, tensors, peer), group.messages("to", peer, tag)
+    _check("send", tensors, [])
+    group.collectives.finish_writing(tensors)
+    staged = stage(tensors)
+
+    def job() -> Tensor:
+        with group.reporting("send"):
+            group.link.send(staged, content, peer, tag)
+        return buffer(0)
+
+    lane.start(work := Work(lane, job, [], tensors))
+    return work
+
+
+def _receive(group: Group, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
+    content, lane = _content("recv", group, tensors, peer), group.messages("from", peer, tag)
+    _check("recv", [], tensors)
+    stage([])
+    staged, senders = buffer(tensors[0].nbytes), []
+
+    def job() -> Tensor:
+        with group.reporting("recv"):
+            senders.append(group.link.receive(staged, content, peer, tag))
+        return staged
+
+    work = Work(lane, job, tensors, tensors)
+    work.source = lambda: senders[0]
+    lane.start(work)
+    return work
+
+
+_STARTS: dict[str, Callable[..., Work]] = {
+    "allreduce_": _collective(collectives.all_reduce),
+    "allreduce_coalesced_": _collective(collectives.all_reduce_coalesced),
+    "reduce_": _collective(collectives.reduce),
+    "reduce_scatter_": _collective(collectives.reduce_scatter),
+    "_reduce_scatter_base_": _collective(collectives.reduce_scatter_tensor),
+    "reduce_scatter_tensor_coalesced_": _collective(collectives.reduce_scatter_tensors),
+    "broadcast_": _collective(collectives.broadcast),
+    "allgather_": _collective(collectives.all_gather),
+    "allgather_coalesced_": _collective(collectives.all_gather_coalesced),
+    "_allgather_base_": _collective(collectives.all_gather_into_tensor),
+    "allgather_into_tensor_coalesced_": _collective(collectives.all_gather_into_tensors),
+    "gather_": _collective(collectives.gather),
+    "scatter_": _collective(collectives.scatter),
+    "alltoall_": _collective(collectives.all_to_all),
+    "alltoall_base_": _collective(collectives.all_to_all_single),
+    "barrier": _collective(collectives.barrier),
+    "send": _send,
+    "recv_": _receive,
+    "recv_any_source_": lambda group, tensors, tag: _receive(group, tensors, None, tag),
+}
+
+
+@private.hidden_from_dynamo
+def _kernel(op: OpOverload, *args: Any) -> Any:
+    given = dict(zip((argument.name for argument in op._schema.arguments), args))
+    group = _group(given.pop("process_group"))
+    options = {name: given.pop(name) for name in ("async_op", "timeout") if name in given}
+    work = calls.hand_over(_STARTS[op._opname](group, *given.values(), **options))
+    return (args[0], work) if len(op._schema.returns) == 2 else work
+
+
+def _register() -> None:
+    library = bootstrap.library("c10d")
+    with warnings.catch_warnings(action="ignore"):  # About replacing torch's kernels, which would call Gloo.
+        for name in _STARTS:
+            op = getattr(torch.ops.c10d, name).default
+            library.impl(op, functools.partial(_kernel, op), "PrivateUse1")
+    devices.before_synchronize.append(_finish_collectives)
+
+
+_register()

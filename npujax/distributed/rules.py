@@ -1,0 +1,71 @@
+"""The calls that HCCL refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from npujax import chips, settings
+
+_SOURCE = "Ascend/pytorch, torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
+
+_REDUCED = (torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
+_REDUCED_FROM_950 = (torch.uint64, torch.float64)
+_WIDENED = (torch.bool, torch.uint8)
+"""torch_npu reduces these as int32, except in a reduce-scatter."""
+_MOVED = (
+    *(*_REDUCED, *_REDUCED_FROM_950, *_WIDENED),
+    *(torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2),
+)
+
+
+def refuse(name: str, what: str, accepts: str) -> None:
+    chip = settings.current().chip
+    if chip is not chips.IDEAL:
+        raise RuntimeError(
+            f"hccl {name}: {chip.name} would refuse {what}. It accepts {accepts}. "
+            f"NPUJAX_CHIP=ideal lifts this refusal. (Source: {_SOURCE})"
+        )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_tensors(name: str, tensors: Sequence[Tensor]) -> None:
+    for x in tensors:
+        if x.device.type != "npu":
+            raise RuntimeError(f"hccl {name}: expected npu tensors, but got one on {x.device}")
+        if x.device != tensors[0].device:
+            raise RuntimeError(
+                f"hccl {name}: expected tensors on one device, but got {tensors[0].device} and {x.device}"
+            )
+        if x.dtype not in _MOVED:
+            refuse(name, f"the data type {dtype_name(x.dtype)}", ", ".join(map(dtype_name, _MOVED)))
+
+
+def check_contiguous(name: str, tensors: Sequence[Tensor]) -> None:
+    for x in tensors:
+        if not x.is_contiguous() and not x.is_contiguous(memory_format=suggest_memory_format(x)):
+            refuse(
+                name, f"a tensor with sizes {list(x.shape)} and strides {x.stride()}", "contiguous tensors"
+            )
+
+
+def check_reduction(name: str, dtype: torch.dtype, op: str) -> None:
+    accepted: tuple[torch.dtype, ...] = _REDUCED
+    if not name.startswith("reduce_scatter"):
+        accepted += _WIDENED
+    if settings.current().chip.family == "950":
+        accepted += _REDUCED_FROM_950
+    if dtype not in accepted:
+        refuse(name, f"to reduce the data type {dtype_name(dtype)}", ", ".join(map(dtype_name, accepted)))
+    if op in ("BAND", "BOR", "BXOR"):
+        refuse(name, f"ReduceOp.{op}", "SUM, AVG, PRODUCT, MIN, MAX and PREMUL_SUM")
+        if dtype.is_floating_point or dtype.is_complex:
+            raise TypeError(f"hccl {name}: ReduceOp.{op} needs an integer tensor, but got {dtype}")
+    if op == "PREMUL_SUM" and not dtype.is_floating_point:
+        raise TypeError(f"hccl {name}: ReduceOp.{op} needs a floating-point tensor, but got {dtype}")

@@ -1,0 +1,1 @@
+from npujax.distributed.backend import is_hccl_available
