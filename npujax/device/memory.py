@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 
@@ -12,6 +14,9 @@ _ALIGNMENT = 512
 
 
 class Memory:
+    provisional: ClassVar[Callable[[], bool]] = bool
+    """Whether the storages now being made only serve to work out a plan. They break no limit or record."""
+
     def __init__(self, index: int) -> None:
         self.device = torch.device("npu", index)
         self.fraction = 1.0  # Of the chip's memory, that this process may use.
@@ -28,18 +33,21 @@ class Memory:
         """A negative number gives memory back."""
         if nbytes <= 0:
             self.freed -= nbytes
-        elif self.allocated + nbytes > settings.current().chip.memory * self.fraction:
+        elif self.allocated + nbytes > self.limit() and not Memory.provisional():
             raise self._refuse(nbytes)
         else:
             self.claimed += nbytes
         self.allocated += nbytes
-        if self.allocated > self.peak:
+        if self.allocated > self.peak and not Memory.provisional():
             self.peak = self.allocated
+
+    def limit(self) -> float:
+        return settings.current().chip.memory * self.fraction
 
     def _refuse(self, nbytes: int) -> torch.OutOfMemoryError:
         self.refusals += 1
         chip = settings.current().chip
-        share = f", this process may use {readable(chip.memory * self.fraction)}" if self.fraction < 1 else ""
+        share = f", this process may use {readable(self.limit())}" if self.fraction < 1 else ""
         return torch.OutOfMemoryError(
             f"NPU out of memory. Tried to allocate {readable(nbytes)} ({self.device}, an {chip.name}, has "
             f"{readable(chip.memory)}{share}, and {readable(self.allocated)} is allocated)"

@@ -31,7 +31,7 @@ def is_pinned(self: Tensor, device: Any = None) -> bool:
 
 
 factories = PatchSet()
-"""Applied only once a program imports `torch_npu` or uses the device, since they cost every caller a little."""
+"""Applied once a program imports `torch_npu` or uses the device, since they cost each caller a little."""
 
 
 def _factory(original: Patch, /, *args: Any, **kwargs: Any) -> Any:

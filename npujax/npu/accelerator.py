@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from npujax.device import private
 from npujax.npu import devices, memory, streams
 
 
@@ -33,6 +35,12 @@ _CALLS: dict[str, Callable[..., Any]] = {
 }
 
 
+@private.hidden_from_dynamo
+def _call(fn: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo itself asks for the current stream, whenever it starts on a frame."""
+    return fn(*args)
+
+
 def install() -> None:
     for name, fn in _CALLS.items():
-        setattr(torch._C, f"_accelerator_{name}", fn)
+        setattr(torch._C, f"_accelerator_{name}", functools.partial(_call, fn))

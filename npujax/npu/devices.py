@@ -36,8 +36,15 @@ def is_initialized() -> bool:
     return bootstrap.is_loaded()
 
 
-@functools.cache
 def device_count() -> int:
+    return _count()
+
+
+device_count._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _count() -> int:
     """As many as `ASCEND_RT_VISIBLE_DEVICES` lists, else one for each local rank of `torchrun`, else one."""
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     if visible is None:

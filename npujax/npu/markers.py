@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import threading
 from typing import Any
 
@@ -21,6 +22,11 @@ class _Pushed(threading.local):
 _pushed = _Pushed()
 
 
+def _range(message: str) -> record_function:
+    """torch writes a name into the trace's JSON without escaping it."""
+    return record_function(re.sub(r"[\x00-\x1f]", " ", message).replace('"', "'"))
+
+
 class mstx:
     @staticmethod
     def mark(message: str, stream: Any = None, domain: str = "default") -> None:
@@ -28,7 +34,7 @@ class mstx:
 
     @staticmethod
     def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
-        _open[range_id := next(_ids)] = record_function(message).__enter__()
+        _open[range_id := next(_ids)] = _range(message).__enter__()
         return range_id
 
     @staticmethod
@@ -53,4 +59,4 @@ class mstx:
 
     @staticmethod
     def mstx_range(message: str, stream: Any = None, domain: str = "default") -> contextlib.ContextDecorator:
-        return record_function(message)  # type: ignore[return-value]
+        return _range(message)  # type: ignore[return-value]

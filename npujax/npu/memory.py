@@ -1,4 +1,4 @@
-"""`torch.npu.memory`: the bytes of the live storages. Nothing is cached, so as much is reserved as allocated."""
+"""`torch.npu.memory`: the bytes of the live storages. With no cache, reserved equals allocated."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
         "Peak": readable(memory.peak),
         "Allocated in all": readable(memory.claimed),
         "Freed in all": readable(memory.freed),
-        "Limit": readable(settings.current().chip.memory * memory.fraction),
+        "Limit": readable(memory.limit()),
         "Out of memory": f"{memory.refusals} times",
     }
     return "\n".join([f"Memory of {memory.device}", *(f"  {name:<18}{x:>12}" for name, x in rows.items())])

@@ -1,4 +1,4 @@
-"""`torch_npu.optim`. On a card these update all parameters in one buffer; here XLA fuses any optimizer's step."""
+"""`torch_npu.optim`. On a card these keep all parameters in one buffer; here XLA fuses any step."""
 
 from __future__ import annotations
 

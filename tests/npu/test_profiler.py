@@ -23,7 +23,7 @@ def test_a_scheduled_trace_has_ops_ranges_and_runs(tmp_path):
     (trace,) = tmp_path.glob("*_ascend_pt/ASCEND_PROFILER_OUTPUT/trace_view.json")
     names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
     assert {"aten::tanh", "npujax::execute"} <= names and "aten::cos" not in names
-    assert any("range" in name for name in names)
+    assert "a 'range'" in names
 
 
 def test_a_worker_name_is_not_a_path():

@@ -1,10 +1,11 @@
-"""What changes on the host once the device is in use: pinned factories, and forked children."""
+"""What changes on the host once the device is in use: pinned factories, forked children, accounting."""
 
 from __future__ import annotations
 
 import os
 
-from npujax.device import pinned
+from npujax.device import infer, pinned
+from npujax.device.memory import Memory
 from npujax.runtime import xla
 from npujax.runtime.stream import stream
 
@@ -29,3 +30,4 @@ def _after_fork() -> None:
 
 os.register_at_fork(after_in_child=_after_fork)
 pinned.factories.apply()
+Memory.provisional = lambda: bool(infer.muted) or stream.capturing
