@@ -12,11 +12,13 @@ from npujax.settings import configure
 if TYPE_CHECKING:
     from npujax.device.explain import explain
     from npujax.device.transfer import from_jax, physical, to_jax
+    from npujax.parity.compare import compare
 
 __version__ = "0.1.0"
-__all__ = ["configure", "explain", "from_jax", "metrics", "physical", "to_jax"]
+__all__ = ["compare", "configure", "explain", "from_jax", "metrics", "physical", "to_jax"]
 
 _NEED_JAX = {
+    "compare": "parity.compare",
     "explain": "device.explain",
     "from_jax": "device.transfer",
     "physical": "device.transfer",
@@ -25,6 +27,8 @@ _NEED_JAX = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("npujax.testing")
     if name not in _NEED_JAX:
         raise AttributeError(f"module 'npujax' has no attribute {name!r}")
     if _npujax_boot.disabled():

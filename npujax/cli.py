@@ -8,10 +8,11 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
 import _npujax_boot
 import npujax
-from npujax import settings
+from npujax import chips, settings
 
 
 def info(args: argparse.Namespace) -> int:
@@ -44,8 +45,49 @@ def ops(args: argparse.Namespace) -> int:
     return 0
 
 
+def compare(args: argparse.Namespace) -> int:
+    """Check each npu op of a script against the CPU. Exits 0 on parity, 1 on divergence, 2 on an error."""
+    npujax.compare  # noqa: B018  (loads the device)
+    from npujax.parity import script
+
+    with npujax.configure(chip=args.chip):
+        report, finished = script.check(args.script, args.arguments)
+    print(report, flush=True)
+    for path, write in ((args.json, report.to_json), (args.html, report.to_html)):
+        try:
+            if path is not None:
+                write(path)
+        except OSError as error:
+            print(f"npujax compare: {error}", file=sys.stderr)
+            finished = False
+    return 2 if not finished else 0 if report.passed else 1
+
+
+def _script(text: str) -> str:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return text
+
+
+def _destination(text: str) -> Path:
+    path = Path(text).resolve()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file name in an existing directory")
+    if path.suffix == ".py":
+        raise argparse.ArgumentTypeError(f"the report would overwrite {text!r}: give it a name of its own")
+    return path
+
+
+def _add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--chip", choices=chips.CHIPS, metavar="NAME", help="such as Ascend910A")
+    parser.add_argument("--html", type=_destination, metavar="FILE", help="write the report as a page")
+    parser.add_argument("--json", type=_destination, metavar="FILE", help="write the report as JSON")
+    parser.add_argument("script", type=_script)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="all that follows is the script's")
+
+
 def demo(args: argparse.Namespace) -> int:
-    """Run a small fp16 network in Ascend formats on the CPU, in eager mode and in graph mode."""
+    """Compare a small fp16 network in Ascend formats with the CPU, and find an overflow in it."""
     from npujax.parity import demo
 
     return demo.main()
@@ -55,9 +97,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="npujax", description="A stand-in for Ascend's torch_npu, on XLA.")
     parser.add_argument("--version", action="version", version=npujax.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (info, ops, demo):
+    for command in (info, ops, compare, demo):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
     commands.choices["ops"].add_argument("text", nargs="?", default="", help="only names that contain this")
+    _add_compare_arguments(commands.choices["compare"])
     args = parser.parse_args(argv)
     try:
         settings.current()
