@@ -5,15 +5,17 @@
 
 from __future__ import annotations
 
-import dis
-import threading
+import contextlib
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from npujax.device import generator, pinned, private
+from npujax.device import generator, pinned
+from npujax.device.guard import Guard as Guard
+from npujax.device.guard import parked
 from npujax.device.patching import Patch, PatchSet
+from npujax.runtime.interrupts import Deferred
 
 patch = PatchSet()
 
@@ -111,51 +113,23 @@ def _serve_generators() -> None:
     torch.Generator = StandIn("Generator", (native,), {"__module__": "torch"})  # type: ignore[assignment, misc]
 
 
-# Backward. An exception in a hook unwinds through C++ destructors that call `Guard.type_` while it is still
-# pending. Python turns that into a second exception, and one that leaves a destructor aborts the process.
-# So would a KeyboardInterrupt that arose there.
-
-_parked = threading.local()
-
-
-def _uninterruptible(fn: Patch) -> Patch:
-    """Python looks for a Ctrl-C as a function starts, unless that start claims to follow an `await`."""
-    code = bytearray(fn.__code__.co_code)
-    start = next(i.offset for i in dis.get_instructions(fn) if i.opname == "RESUME")
-    code[start + 1] = _AFTER_AWAIT
-    fn.__code__ = fn.__code__.replace(co_code=bytes(code))
-    return fn
-
-
-_AFTER_AWAIT = 3
-
-
-class Guard(torch._C._acc.DeviceGuard):
-    _probe = property(id)  # Any builtin finds a pending exception. A plain call would also let a Ctrl-C in.
-
-    @private.hidden_from_dynamo
-    @_uninterruptible
-    def type_(self) -> Any:
-        try:
-            _ = self._probe
-        except SystemError as symptom:
-            _parked.error = symptom.__cause__
-        return _PRIVATE_USE
-
-
-_PRIVATE_USE = torch._C._autograd.DeviceType.PrivateUse1
+# Backward.
 
 
 @patch("_engine_run_backward", torch.autograd, torch.autograd.graph)
 def _backward_on_the_calling_thread(original: Patch, *args: Any, **kwargs: Any) -> Any:
-    """The engine starts its device threads only once, perhaps before this device was registered."""
+    """The engine starts its device threads only once, perhaps before this device was registered.
+
+    It calls the guard all the time, so once the device is in use a Ctrl-C waits for it to finish.
+    """
+    shield = Deferred() if torch.npu.is_initialized() else contextlib.nullcontext()  # type: ignore[attr-defined]
     try:
-        with torch.autograd.set_multithreading_enabled(False):
+        with shield, torch.autograd.set_multithreading_enabled(False):
             return original(*args, **kwargs)
     except SystemError:
-        if not hasattr(_parked, "error"):
+        if not hasattr(parked, "error"):
             raise
-    raise vars(_parked).pop("error")
+    raise vars(parked).pop("error")
 
 
 # Storages. torch's C++ would call the allocator that the device lacks, or read the made-up address.

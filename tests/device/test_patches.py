@@ -1,7 +1,6 @@
 """Each of these crashed or broke the process before its patch, so each runs in a process of its own."""
 
 import pytest
-
 from processes import run
 
 CRASHES = {
@@ -13,6 +12,9 @@ CRASHES = {
     "deepcopy": "assert copy.deepcopy(x).tolist() == [1, 2]",
     "load": "f = io.BytesIO(); torch.save(x, f); f.seek(0); assert torch.load(f).tolist() == [1, 2]",
     "conjugate": "z = (x * 1j).conj(); assert z.cpu().tolist() == [-1j, -2j] and z.imag.tolist() == [-1, -2]",
+    "Ctrl-C in the guard": "with suppress(KeyboardInterrupt): list(map(call, [interrupt_main, w.t])); fail()",
+    "use after a fork": "x.tolist(); assert 'forked subprocess' in in_a_child(lambda: x + 1)",
+    "DataLoader workers": "assert sum(b.npu().sum() for b in DataLoader([1, 2], num_workers=1, pin_memory=True)) == 3",
     "tensor hook": "y = w * 2; y.register_hook(fail); expect_failure(y)",
     "post-accumulate hook": "w.register_post_accumulate_grad_hook(fail); expect_failure(w * 2)",
     "node hook": "y = w * 2; y.grad_fn.register_prehook(fail); expect_failure(y)",
@@ -22,6 +24,22 @@ CRASHES = {
 PRELUDE = """
 import copy, io, os, sys, traceback, torch
 import jax, npujax.device.kernels
+from _thread import interrupt_main
+from contextlib import suppress
+from operator import call
+from torch.utils.data import DataLoader
+
+def in_a_child(fn):
+    reader, writer = os.pipe()
+    if not os.fork():
+        try:
+            fn()
+        except RuntimeError as error:
+            os.write(writer, str(error).encode())
+        os._exit(0)
+    os.close(writer)
+    os.wait()
+    return os.read(reader, 999).decode()
 
 def fail(*args):
     raise KeyError("mine")

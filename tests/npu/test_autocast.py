@@ -1,9 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-
 from parity import assert_close
+from torch import nn
 
 HALF, FLOAT = torch.float16, torch.float32
 CASES = {

@@ -3,7 +3,6 @@ import inspect
 import pytest
 import torch
 import torch_npu
-
 from parity import assert_close
 
 STOCK = [

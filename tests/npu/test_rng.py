@@ -4,9 +4,8 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
-
 from parity import assert_close
+from torch.utils.checkpoint import checkpoint
 
 
 def draw(generator=None):

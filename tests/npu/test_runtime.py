@@ -1,16 +1,17 @@
 """Devices, streams, events, memory and options."""
 
 import gc
+import signal
 import threading
 import time
 
 import pytest
 import torch
 import torch_npu
+from parity import assert_close
 
 import npujax
 from npujax.npu import hardware
-from parity import assert_close
 
 
 def test_the_accelerator_api_agrees_with_torch_npu():
@@ -132,3 +133,20 @@ def test_threads_train_at_once():
     for thread in threads:
         thread.join()
     assert_close(*([results[device, i] for i in range(4)] for device in ("npu", "cpu")))
+
+
+def test_ctrl_c_as_a_program_returns_loses_no_buffer(monkeypatch):
+    from npujax.runtime.compiler import Program
+
+    def interrupted(program, data, run=Program.__call__):
+        outcome = run(program, data)
+        signal.raise_signal(signal.SIGINT)
+        return outcome
+
+    x = torch.ones(1 << 16).npu().add_(1)  # Large enough for its buffer to be reused.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Program, "__call__", interrupted)
+        torch.npu.synchronize()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert x[0].item() == 2

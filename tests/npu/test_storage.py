@@ -4,9 +4,8 @@ import pickle
 import pytest
 import torch
 import torch_npu  # noqa: F401
-from torch import nn
-
 from parity import assert_close
+from torch import nn
 
 
 def reloaded(obj, **options):

@@ -25,6 +25,9 @@ _NEED_JAX = dict.fromkeys(
     ("empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"),
     "npujax.device.formats",
 )
+_NEED_JAX |= dict.fromkeys(
+    ("npu_apply_adam", "npu_apply_adam_w", "npu_bert_apply_adam"), "npujax.device.ops.ascend_adam"
+)
 
 
 def __getattr__(name: str) -> Any:
