@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,9 @@ from torch.utils._pytree import tree_leaves
 from npujax.device import private, schema, symbolic
 from npujax.device.dispatch import evaluate
 from npujax.device.dtypes import TORCH, to_numpy
+from npujax.device.storage import storage_of
+from npujax.formats.ids import Format
+from npujax.graph import Type
 from npujax.lowering import checks
 from npujax.lowering.ascend.define import Dtypes, Fused, Typed
 from npujax.lowering.kernel import tracing
@@ -30,7 +34,8 @@ Arguments = dict[str, Any]
 Place = tuple[str, int | None]
 """Where a tensor is among the arguments: a parameter, and an index if that is a list."""
 
-_ALL = tuple(range(64))
+_ALL: Any = range(1 << 31)
+"""The lowering rounds its results itself, so to the plan they are all `wide`."""
 
 
 class Binder:
@@ -68,6 +73,10 @@ def _dtype_of_numbers(numbers: Sequence[Any]) -> torch.dtype:
     return torch.float32 if any(isinstance(n, float | torch.SymFloat) for n in numbers) else torch.int64
 
 
+def _dtypes(tensors: dict[str, Tensor]) -> tuple[tuple[str, np.dtype], ...]:
+    return tuple([(name, to_numpy(x.dtype)) for name, x in tensors.items()])
+
+
 class Kernels:
     """For an op that mutates nothing."""
 
@@ -75,24 +84,25 @@ class Kernels:
         self.op, self.definition, self.bind = op, definition, Binder(op)
         self.name = op.name() if "." in op.name() else f"{op.name()}.default"
         self.used = [name for name in self.bind.names if self._uses(name)]
+        self._runtime = [name for name in self.used if name in definition.runtime]
         self._unimplemented = [n for n in self.bind.names if n not in (*self.used, *definition.ignores)]
         self._returns_list = [isinstance(r.type, torch.ListType) for r in op._schema.returns]
 
     def _uses(self, name: str) -> bool:
-        named = self.definition.parameters
-        return name in named or (name == "self" and "x" in named)
+        return self.definition.parameter_for(name) is not None
 
     def results(self, arguments: Arguments, dtypes: Dtypes) -> Sequence[Typed | None]:
         return self.definition.results(arguments, dtypes)
 
-    def _arguments(self, args: Sequence[Any], kwargs: Arguments) -> tuple[Arguments, Dtypes]:
+    def _arguments(self, args: Sequence[Any], kwargs: Arguments) -> tuple[Arguments, dict[str, Tensor]]:
+        """Those that the function uses, and the first tensor of each."""
         given = self.bind(args, kwargs)
         for name in self._unimplemented:
             if _is_set(given[name], self.bind.defaults.get(name)):
                 raise NotImplementedError(f"{self.definition.name}: npujax does not implement {name}")
         used = {name: given[name] for name in self.used}
         firsts = ((name, x[0] if type(x) is list and x else x) for name, x in used.items())
-        return used, {name: to_numpy(x.dtype) for name, x in firsts if isinstance(x, Tensor)}
+        return used, {name: x for name, x in firsts if isinstance(x, Tensor)}
 
     def nested(self, flat: Sequence[Any]) -> Any:
         """The results as the schema has them. If it has several lists, they are equally long."""
@@ -101,10 +111,13 @@ class Kernels:
         nested = [[next(rest) for _ in range(length)] if many else next(rest) for many in self._returns_list]
         return nested[0] if len(nested) == 1 else tuple(nested)
 
-    def _lowered(self, *operands: Any, dtypes: Any, key: Any = None) -> list[Any]:
-        arguments, given = {**dict(zip(self.used, operands)), "rng": key}, dict(dtypes)
+    def _lowered(self, *operands: Any, dtypes: Any, formats: Any, key: Any = None) -> list[Any]:
+        arguments, given = (
+            {**dict(zip(self.used, operands)), "rng": key, "formats": dict(formats)},
+            dict(dtypes),
+        )
         if np.float64 not in given.values():
-            for name in self.definition.runtime:
+            for name in self._runtime:
                 if getattr(arguments[name], "dtype", None) == np.float64:
                     arguments[name] = arguments[name].astype(np.float32)
         return [x and cast(x.array, np.dtype(x.dtype)) for x in self.results(arguments, given)]
@@ -114,7 +127,7 @@ class Kernels:
             return self._lowered(*args, **kwargs)
 
         kind, definition = inspect.Parameter, self.definition
-        keywords = ["dtypes", *["key"] * ("rng" in definition.parameters)]
+        keywords = ["dtypes", "formats", *["key"] * ("rng" in definition.parameters)]
         fn.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [kind(_unreserved(name), kind.POSITIONAL_ONLY) for name in self.used]
             + [kind(name, kind.KEYWORD_ONLY) for name in keywords]
@@ -125,61 +138,71 @@ class Kernels:
         )
 
     def record(self, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-        used, dtypes = self._arguments(args, kwargs)
-        for name in self.definition.runtime:
+        used, tensors = self._arguments(args, kwargs)
+        asked = tensors if "formats" in self.definition.parameters else {}
+        formats = tuple((name, storage_of(x).format) for name, x in asked.items() if not x.is_cpu)
+        for name in self._runtime:
             x = used[name]
             x = torch.tensor(x, dtype=_dtype_of_numbers(x), device="cpu") if type(x) is list else x
             used[name] = x.to(f"npu:{stream.index}") if isinstance(x, Tensor) and x.is_cpu else x
         for name in self.definition.static:
             used[name] = None if used[name] is None else _frozen(used[name].tolist())
-        return self.nested(evaluate(self.name, tuple(used.values()), {"dtypes": tuple(dtypes.items())}))
+        return self.nested(
+            evaluate(self.name, tuple(used.values()), {"dtypes": _dtypes(tensors), "formats": formats})
+        )
+
+    def _abstract(self, size: symbolic.Resolver, name: str, x: Any) -> Any:
+        """An argument as the lowering would get it, with a `Type` for each array."""
+        if isinstance(x, Tensor):
+            kept = self.definition.precision is Precision.EXACT or name in (
+                *self.definition.keep,
+                *self._runtime,
+            )
+            dtype = to_numpy(x.dtype)
+            return Type(tuple(map(size, x.shape)), dtype if kept else compute_dtype(dtype))
+        if x is not None and name in self._runtime:
+            shape, numbers = ((len(x),), x) if type(x) is list else ((), [x])
+            return Type(shape, to_numpy(torch.bool if type(x) is bool else _dtype_of_numbers(numbers)))
+        if type(x) is list:
+            return tuple(self._abstract(size, name, item) for item in x)
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return size(x) if isinstance(x, torch.SymInt) else float(x)
+        return to_numpy(x) if type(x) is torch.dtype else x
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019  (Ops live as long as the process.)
+    def _result_types(
+        self, arguments: tuple[Any, ...], dtypes: tuple[tuple[str, np.dtype], ...]
+    ) -> list[Any]:
+        def array(x: Any) -> Any:
+            return (
+                jnp.zeros(x.shape, x.dtype)
+                if type(x) is Type
+                else tuple(map(array, x))
+                if type(x) is tuple
+                else x
+            )
+
+        def body() -> list[Any]:
+            formats = [(name, Format.ND) for name, _ in dtypes]
+            return self._lowered(*array(arguments), dtypes=dtypes, formats=formats, key=jax.random.key(0))
+
+        with tracing(), checks.collecting():
+            return jax.eval_shape(body)
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
-        used, dtypes = self._arguments(args, kwargs)
-        definition = self.definition
-        if any(used[name] is not None for name in definition.static):
+        used, tensors = self._arguments(args, kwargs)
+        if any(used[name] is not None for name in self.definition.static):
             raise DataDependentOutputException(self.op)
 
         def trace(size: symbolic.Resolver) -> list[Any]:
-            def abstract(name: str, x: Any) -> Any:
-                if isinstance(x, Tensor):
-                    kept = (
-                        definition.precision is Precision.EXACT
-                        or name in definition.keep + definition.runtime
-                    )
-                    dtype = to_numpy(x.dtype)
-                    return jnp.zeros(tuple(map(size, x.shape)), dtype if kept else compute_dtype(dtype))
-                if x is not None and name in definition.runtime:
-                    shape, numbers = ((len(x),), x) if type(x) is list else ((), [x])
-                    return jnp.zeros(shape, bool if type(x) is bool else to_numpy(_dtype_of_numbers(numbers)))
-                if type(x) is list:
-                    return tuple(abstract(name, item) for item in x)
-                if isinstance(x, torch.SymInt):
-                    return size(x)
-                return (
-                    float(x)
-                    if isinstance(x, torch.SymFloat)
-                    else to_numpy(x)
-                    if type(x) is torch.dtype
-                    else x
-                )
+            return self._result_types(
+                tuple(self._abstract(size, *item) for item in used.items()), _dtypes(tensors)
+            )
 
-            def body() -> list[Any]:
-                return self._lowered(
-                    *map(abstract, used, used.values()), dtypes=dtypes, key=jax.random.key(0)
-                )
-
-            with tracing(), checks.collecting():
-                return jax.eval_shape(body)
-
-        fixed = [x for name, x in used.items() if name not in definition.runtime]
-        tensors = [x for x in tree_leaves(used) if isinstance(x, Tensor)]
-        sizes = [n for x in tensors for n in x.shape] + [
-            n for n in tree_leaves(fixed) if type(n) is torch.SymInt
-        ]
-        return self.nested(
-            [x and torch.empty(x[0], dtype=TORCH[x[1]], device="meta") for x in symbolic.infer(sizes, trace)]
-        )
+        sizes = [n for x in _tensors(used).values() for n in x.shape]
+        sizes += tree_leaves([x for name, x in used.items() if name not in self._runtime])
+        types = symbolic.infer(sizes, trace)
+        return self.nested([x and torch.empty(x[0], dtype=TORCH[x[1]], device="meta") for x in types])
 
 
 class GradientKernels(Kernels):

@@ -14,6 +14,7 @@ Size = int | SymInt
 Resolver = Callable[[Size], Any]
 """Maps one of torch's sizes to one of JAX's."""
 
+_SCOPE = export.SymbolicScope()
 _FUNCTIONS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": torch.sym_max, "min": torch.sym_min}
 
 
@@ -32,7 +33,8 @@ def infer(sizes: Iterable[Size], trace: Callable[[Resolver], list[Any]]) -> list
     for size in sizes:
         if isinstance(size, SymInt):
             groups.setdefault(_example(size), []).append(size)
-    scope, free, results = export.SymbolicScope(), {}, examples
+    free: dict[int, Any] = {}
+    results = examples
 
     def evaluate(results: list[Any], values: dict[str, Size]) -> list[Any]:
         def size(n: Any) -> Size:  # JAX prints a symbolic size as a formula in the symbols named below.
@@ -43,7 +45,7 @@ def infer(sizes: Iterable[Size], trace: Callable[[Resolver], list[Any]]) -> list
         return [None if x is None else (tuple(map(size, x.shape)), x.dtype) for x in results]
 
     for example, group in groups.items():
-        attempt = {**free, example: export.symbolic_shape(f"n{example} + 2", scope=scope)[0]}
+        attempt = {**free, example: export.symbolic_shape(f"n{example} + 2", scope=_SCOPE)[0]}
         try:
             traced = trace(lambda n: attempt.get(_example(n), _example(n)) if isinstance(n, SymInt) else n)  # noqa: B023
             agrees = evaluate(traced, {f"n{n}": n - 2 for n in attempt}) == evaluate(examples, {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -41,12 +42,18 @@ def _implement(op: OpOverload, key: str, kernel: Callable[..., Any]) -> None:
 
 
 def composite(schema: str) -> Callable[[F], F]:
-    """Define an op by other torch ops. The function gets all the schema's arguments, by position."""
+    """Define an op by other torch ops. The function gets all arguments: by name if it has `**`, else in order."""
 
     def decorate(fn: F) -> F:
         op = _define(schema)
-        bind = Binder(op)
-        _implement(op, "CompositeImplicitAutograd", lambda *args, **kwargs: fn(*bind(args, kwargs).values()))
+        bind, by_name = Binder(op), inspect.getfullargspec(fn).varkw is not None
+
+        @private.hidden_from_dynamo
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            given = bind(args, kwargs)
+            return fn(**given) if by_name else fn(*given.values())
+
+        _implement(op, "CompositeImplicitAutograd", kernel)
         return fn
 
     return decorate
@@ -87,6 +94,8 @@ def _write(
     op: OpOverload, targets: Sequence[tuple[Any, Tensor | None]], values: Sequence[Tensor | None]
 ) -> None:
     """All are checked first, so that a refused call changes nothing."""
+    if len(targets) != len(values):
+        raise RuntimeError(f"{op.name()}: expected {len(values)} tensors to write to, but got {len(targets)}")
     writes = [(a, x, value) for (a, x), value in zip(targets, values) if x is not None and value is not None]
     for a, x, value in writes:
         if (
@@ -99,7 +108,8 @@ def _write(
                 f"which is {x.dtype}{list(x.shape)} on {x.device}"
             )
     for _, x, value in writes:
-        (x if x.shape == value.shape else x.resize_(value.shape)).copy_(value)
+        if value.shape != (0,):  # That stands for a result which was not asked for.
+            (x if x.shape == value.shape else x.resize_(value.shape)).copy_(value)
 
 
 def _define_mutating(schema: str, pure: OpOverload, differentiable: bool) -> None:
@@ -108,7 +118,8 @@ def _define_mutating(schema: str, pure: OpOverload, differentiable: bool) -> Non
     bind, defaults, returns = Binder(op), Binder(pure).defaults, op._schema.returns
     written = [a for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     by_alias = {frozenset(a.alias_info.before_set): a.name for a in written}
-    sources = [r.alias_info and by_alias[frozenset(r.alias_info.before_set)] for r in returns]
+    a_list = by_alias.get(frozenset())  # torch does not show the alias of a list's items.
+    sources = [r.alias_info and by_alias.get(frozenset(r.alias_info.before_set), a_list) for r in returns]
 
     @private.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -118,7 +129,13 @@ def _define_mutating(schema: str, pure: OpOverload, differentiable: bool) -> Non
             if torch.is_grad_enabled():  # The derivative needs the values that are about to be overwritten.
                 inputs |= {a.name: tree_map_only(Tensor, Tensor.clone, given[a.name]) for a in written}
             values = iter(tree_leaves(call(pure, inputs)))
-            results = [next(values) if source is None else given[source] for source in sources]
+            targets = {a.name: iter(tree_leaves(given[a.name])) for a in written}
+            results = [
+                given[source]
+                if source and isinstance(r.type, torch.ListType)
+                else next(targets[source] if source else values)
+                for r, source in zip(returns, sources)
+            ]
             _write(op, [(a, x) for a in written for x in tree_leaves(given[a.name])], list(values))
         return tuple(results) if len(results) > 1 else results[0] if results else None
 

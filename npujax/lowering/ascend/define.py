@@ -2,7 +2,8 @@
 
 The function names the parameters that it implements, as the schema does (`x` may stand for `self`). Any other
 parameter must keep its default, or the call raises `NotImplementedError`. Arguments arrive as they do in any
-lowering. Two more can be asked for: `dtypes`, the tensors' dtypes before widening, and `rng`, a random key.
+lowering. More can be asked for: `dtypes`, the tensors' dtypes before widening, their `formats`, on which no
+shape may depend, and `rng`, a random key.
 
 It returns the op's new tensors, then a new value for each `Tensor(a!)` parameter. An fp32 result is rounded
 to the dtype of the first floating tensor if that is half, unless it is `wide` or `Typed`.
@@ -13,7 +14,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import jax
@@ -79,10 +80,22 @@ class Fused:
     """Parameters that only tune Ascend's kernel."""
     forms: tuple[str, ...] = ()
     """Schemas of in-place and `out=` forms. The tensors that they write receive the results, in order."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """The function's names for the schema's, where one function serves several schemas."""
+    forwards: Callable[..., Any] | None = None
+    """A function whose parameters this one takes too, as `**arguments`."""
 
     @functools.cached_property
-    def parameters(self) -> tuple[str, ...]:
-        return tuple(inspect.signature(self.fn).parameters)
+    def parameters(self) -> frozenset[str]:
+        signatures = [inspect.signature(fn) for fn in (self.fn, self.forwards) if fn is not None]
+        return frozenset(
+            p.name for s in signatures for p in s.parameters.values() if p.kind is not p.VAR_KEYWORD
+        )
+
+    def parameter_for(self, name: str) -> str | None:
+        """What the function calls a parameter of the schema, if it implements it."""
+        name = "x" if name == "self" and name not in self.parameters else self.renames.get(name, name)
+        return name if name in self.parameters else None
 
     @property
     def name(self) -> str:
@@ -90,9 +103,9 @@ class Fused:
 
     def results(self, arguments: Mapping[str, Any], dtypes: Dtypes) -> list[Typed | None]:
         """Call the function. Lists among its results are flattened."""
-        offered = {"x": arguments.get("self"), **arguments, "dtypes": dtypes}
+        offered = {self.parameter_for(name): x for name, x in {**arguments, "dtypes": dtypes}.items()}
         try:
-            returned = self.fn(**{name: offered[name] for name in self.parameters})
+            returned = self.fn(**{name: x for name, x in offered.items() if name})
         except (_Illegal, TypeError, ValueError) as error:  # The last two are JAX's, for shapes that clash.
             raise RuntimeError(f"{self.name}: {error}") from (None if type(error) is _Illegal else error)
         except NotImplementedError as error:

@@ -1,0 +1,290 @@
+"""What all the attention ops share: layouts, sequences, masks, and a softmax in blocks of queries.
+
+Queries, keys and values are brought to [batch, head, token, feature]. Packed sequences are a batch of one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, export, lax
+
+from npujax.lowering import checks
+from npujax.lowering.ascend.define import expect, unsupported
+
+MAX_SCORES = 1 << 24
+"""Past this many scores, the queries are taken a block at a time."""
+COMPRESSED = (2048, 2048)
+"""The size of the triangle that stands for a causal or band mask of any size."""
+
+
+def _axes(layout: str) -> str:
+    return layout.replace("T", "S").replace("H", "ND")
+
+
+def from_layout(name: str, x: Array, layout: str, heads: int | None) -> Array:
+    """A layout names the axes: Batch, Sequence or packed Tokens, and Hidden or its N heads of size D."""
+    expect(
+        x.ndim == len(layout),
+        f"{name} must have {len(layout)} dimensions in {layout}, but has size {x.shape}",
+    )
+    if layout.endswith("H"):
+        expect(
+            heads and x.shape[-1] % heads == 0, f"{name} of size {x.shape} does not split into {heads} heads"
+        )
+        x = x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+    axes = _axes(layout)
+    x, axes = (x, axes) if "B" in axes else (x[None], f"B{axes}")
+    x = x.transpose([axes.index(axis) for axis in "BNSD"])
+    expect(heads is None or x.shape[1] == heads, f"{name} has {x.shape[1]} heads in {layout}, not {heads}")
+    return x
+
+
+def to_layout(x: Array, layout: str) -> Array:
+    x, axes = (x, "BNSD") if "B" in layout else (x[0], "NSD")
+    x = x.transpose([axes.index(axis) for axis in _axes(layout)])
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]) if layout.endswith("H") else x
+
+
+def end_to_end(x: Array) -> Array:
+    """A batch as a single row, for `Tokens.flattened`."""
+    return x.swapaxes(0, 1).reshape(1, x.shape[1], x.shape[0] * x.shape[2], x.shape[3])
+
+
+class Tokens(NamedTuple):
+    """For each [batch, token], its sequence and its position in it. Padding lies past the sequence's length."""
+
+    sequence: Array
+    position: Array
+    lengths: Array
+
+    @property
+    def is_real(self) -> Array:
+        return self.position < self.lengths[self.sequence]
+
+    def flattened(self) -> Tokens:
+        return Tokens(self.sequence.reshape(1, -1), self.position.reshape(1, -1), self.lengths)
+
+
+def padded(name: str, x: Array, lengths: Array | None = None) -> Tokens:
+    """One sequence in each row of the batch. A single length serves all."""
+    batch, _, size, _ = x.shape
+    if lengths is None or not lengths.size:
+        lengths = jnp.full(batch, size)
+    else:
+        expect(
+            lengths.size == 1 or lengths.size >= batch,
+            f"{name} has {lengths.size} lengths for a batch of {batch}",
+        )
+        lengths = jnp.broadcast_to(lengths.reshape(-1)[:batch], (batch,))
+        message = f"{name} has the length {{}}, but there is room for {size} tokens"
+        checks.require((lengths >= 0) & (lengths <= size), RuntimeError, message, lengths)
+    sequence, position = (lax.broadcasted_iota(jnp.int32, (batch, size), axis) for axis in (0, 1))
+    return Tokens(sequence, position, lengths.astype(jnp.int32))
+
+
+def packed(name: str, size: int, ends: Array | None) -> Tokens:
+    """Sequences that follow one another, given by their running total. Zeros at its end are unused entries."""
+    expect(
+        ends is not None and ends.ndim == 1 and ends.size, f"packed sequences need {name}, in one dimension"
+    )
+    assert ends is not None
+    highest = lax.cummax(ends).astype(jnp.int32)
+    message = f"{name} must add up to at most {size} tokens and never step back, but reaches {{}}"
+    checks.require(
+        ((ends == highest) | (ends == 0)) & (ends >= 0) & (ends <= size), RuntimeError, message, ends
+    )
+    lengths, token = jnp.diff(highest, prepend=0).astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
+    sequence = (token[:, None] >= highest[:-1]).sum(1, dtype=jnp.int32)
+    return Tokens(sequence[None], (token - (highest - lengths)[sequence])[None], lengths)
+
+
+class Grid(NamedTuple):
+    """The coordinates of a block of scores. They broadcast to [batch, head, query, key]."""
+
+    sequence: Array
+    head: Array
+    row: Array
+    """Where the query lies along its axis."""
+    i: Array
+    """The query's position in its sequence."""
+    j: Array
+    """The key's position in its sequence."""
+    query_length: Array
+    key_length: Array
+
+    @property
+    def distance(self) -> Array:
+        """How far the key lies behind the query, when the two sequences end together."""
+        return self.i + self.key_length - self.query_length - self.j
+
+    def pick(self, table: Array) -> Array:
+        """From a table that is indexed by the last of [sequence, head, i, j], or broadcasts along them."""
+        indices = (self.sequence, self.head, self.i, self.j)[-table.ndim :]
+        return table.at[tuple(0 if n == 1 else at for n, at in zip(table.shape, indices))].get(mode="clip")
+
+
+Edit = Callable[[Array, Grid], Array]
+"""Changes a block of scores."""
+
+
+def hiding(hidden: Callable[[Grid], Array]) -> Edit:
+    return lambda scores, grid: jnp.where(hidden(grid), -jnp.inf, scores)
+
+
+def scaling(scale: float) -> Edit:
+    return lambda scores, grid: scores * scale
+
+
+def adding(table: Array) -> Edit:
+    return lambda scores, grid: scores + grid.pick(table).astype(scores.dtype)
+
+
+def check_table(
+    name: str, table: Array, heads: int, queries: Tokens, keys: Tokens, *, is_packed: bool
+) -> None:
+    """That `Grid.pick` finds every score in it. For packed sequences this depends on their lengths."""
+    expect(2 <= table.ndim <= 4, f"{name} must have 2 to 4 dimensions, but has size {table.shape}")
+    batch, n, rows, columns = (1,) * (4 - table.ndim) + table.shape
+    wanted = (queries.lengths.size, heads, queries.position.shape[1], keys.position.shape[1])
+    fits = batch in (1, wanted[0]) and n in (1, heads)
+    if is_packed:
+        covered = ((queries.lengths <= rows) | (rows == 1)) & (keys.lengths <= columns)
+        checks.require(
+            covered, RuntimeError, f"{name} of size {table.shape} is too small for the longest sequence"
+        )
+    else:
+        fits = fits and (rows == 1 or rows >= wanted[2]) and columns >= wanted[3]
+    expect(fits, f"{name} of size {table.shape} does not cover scores of size {wanted}")
+
+
+def sparse_mask(mask: Array, mode: int, before: int, after: int, check: Callable[[Array], None]) -> Edit:
+    """Ascend's `sparse_mode`. The mask is nonzero where a key is hidden, and is `check`ed if it is a full one."""
+    expect(
+        mask.dtype.kind in "biu" and mask.dtype.itemsize == 1,
+        f"atten_mask must be bool or 8-bit, not {mask.dtype}",
+    )
+    before, after = (max(min(n, 2**31 - 1), 1 - 2**31) for n in (before, after))
+
+    def outside(distance: Array) -> Array:
+        return (distance > before) | (distance < -after)
+
+    if mode in (0, 1):
+        check(mask)
+        return hiding(lambda grid: (grid.pick(mask) != 0) | (mode == 0 and outside(grid.i - grid.j)))
+    if mode not in (2, 3, 4):
+        unsupported(f"sparse_mode={mode}")
+    expect(
+        mask.shape[-2:] == COMPRESSED and mask.size == math.prod(COMPRESSED),
+        f"sparse_mode {mode} takes a triangular atten_mask of size {COMPRESSED}, but got {mask.shape}",
+    )
+    return hiding(
+        lambda grid: (
+            grid.j > grid.i if mode == 2 else grid.distance < 0 if mode == 3 else outside(grid.distance)
+        )
+    )
+
+
+class Attended(NamedTuple):
+    output: Array
+    peak: Array
+    """Each query's highest score, as [batch, head, query, 1]."""
+    total: Array
+    """Its sum of `exp(score - peak)`."""
+
+    @property
+    def log_sum_exp(self) -> Array:
+        return self.peak + jnp.log(self.total)
+
+
+def _in_blocks(fn: Callable[..., Attended], per_query: int, *xs: Array) -> Attended:
+    """Map over blocks of axis 2. The derivative recomputes each block, so only one is ever in memory."""
+    length = xs[0].shape[2]
+    if export.is_symbolic_dim(length * per_query) or length * per_query <= MAX_SCORES:
+        return fn(*xs)
+    count = math.ceil(length / max(MAX_SCORES // per_query, 1))
+    size = math.ceil(length / count)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, count * size - length), (0, 0)], "edge")
+        return jnp.moveaxis(x.reshape(*x.shape[:2], count, size, x.shape[3]), 2, 0)
+
+    def join(y: Array) -> Array:
+        return jnp.moveaxis(y, 0, 2).reshape(*y.shape[1:3], count * size, y.shape[4])[:, :, :length]
+
+    return jax.tree.map(join, lax.map(jax.checkpoint(lambda blocks: fn(*blocks)), [split(x) for x in xs]))
+
+
+def attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    queries: Tokens,
+    keys: Tokens,
+    edits: Sequence[Edit],
+    *,
+    sink: Array | None = None,
+    dropout: Edit | None = None,
+    statistics: Sequence[Array] = (),
+) -> Attended:
+    """A query sees the keys of its own sequence that `edits` leave visible. If there are none, it gives zeros.
+
+    `sink` is one more score for each head, which has no value. `statistics` are a peak and a total to normalise
+    by, when these keys are only some of those that the softmax is over.
+    """
+    (batch, heads, length, width), groups = query.shape, key.shape[1]
+    expect(
+        key.shape[:3] == value.shape[:3]
+        and key.shape[0] == batch
+        and key.shape[3] == width
+        and groups
+        and heads % groups == 0,
+        f"query {query.shape}, key {key.shape} and value {value.shape}, as [batch, head, token, feature], do not match",
+    )
+    expect(queries.lengths.shape == keys.lengths.shape, "queries and keys must have as many sequences")
+    expect(sink is None or sink.shape == (heads,), f"the sink must have size ({heads},)")
+    key, value = (
+        key.astype(query.dtype),
+        jnp.where(keys.is_real[:, None, :, None], value, 0).astype(query.dtype),
+    )
+    key_sequence = jnp.where(keys.is_real, keys.sequence, -1)[:, None, None]
+
+    def by_group(x: Array) -> Array:
+        return x.reshape(batch, groups, heads // groups * x.shape[2], x.shape[3])
+
+    def block(query: Array, row: Array, sequence: Array, i: Array, *given: Array) -> Attended:
+        shape = query.shape[:3]
+        lengths = queries.lengths[sequence], keys.lengths[sequence]
+        grid = Grid(
+            sequence,
+            jnp.arange(heads).reshape(1, heads, 1, 1),
+            row,
+            i,
+            keys.position[:, None, None],
+            *lengths,
+        )
+        scores = (by_group(query) @ key.mT).reshape(*shape, key.shape[2])
+        for edit in edits:
+            scores = edit(scores, grid)
+        scores = jnp.where((sequence == key_sequence) & (i < grid.query_length), scores, -jnp.inf)
+        extra: Any = -jnp.inf if sink is None else sink.astype(scores.dtype)[:, None, None]
+        peak = (
+            given[0]
+            if given
+            else lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), extra))
+        )
+        shift = jnp.where(jnp.isneginf(peak), 0, peak)
+        powers = jnp.exp(scores - shift)
+        total = powers.sum(-1, keepdims=True) + jnp.exp(extra - shift)
+        mixed = by_group(powers if dropout is None else dropout(powers, grid)) @ value
+        divisor = given[1] if given else total
+        return Attended(
+            mixed.reshape(*shape, value.shape[3]) / jnp.where(divisor == 0, 1, divisor), peak, total
+        )
+
+    columns = [x[:, None, :, None] for x in (jnp.arange(length)[None], queries.sequence, queries.position)]
+    return _in_blocks(block, batch * heads * key.shape[2], query, *columns, *statistics)
