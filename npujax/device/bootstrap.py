@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from npujax.device import patches, private
+from npujax.device import namespaces, patches, private
 
 ENTRANCES = ("empty.memory_format", "empty_strided")
 """The ops that make a first tensor. FakeTensor looks for their kernels before anything has run."""
@@ -65,5 +65,6 @@ def register() -> None:
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
         aten.impl(op, functools.partial(_any_op, op), "PrivateUse1")
     patches.install(aten)
+    namespaces.install()
     if torch.distributed.is_available():
         importlib.import_module("npujax.distributed.backend").register()

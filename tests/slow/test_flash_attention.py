@@ -44,7 +44,7 @@ def test_long_sequences_stay_under_two_gigabytes():
         import resource, torch, torch_npu
         q, k, v = (torch.randn(1, 8192, 8, 64).half().npu().requires_grad_() for _ in range(3))
         mask = torch.ones(2048, 2048, dtype=torch.bool).triu(1).npu()
-        out = torch_npu.npu_fusion_attention(q, k, v, 8, "BSND", atten_mask=mask, sparse_mode=3, scale=0.125)[0]
+        out = torch_npu.npu_fusion_attention(q, k, v, 8, "BSND", atten_mask=mask, sparse_mode=3)[0]
         out.sum().backward()
         # Each query's weights add up to one.
         torch.testing.assert_close(v.grad.cpu().float().mean(1), torch.ones(1, 8, 64), rtol=1e-3, atol=0)

@@ -42,7 +42,7 @@ def _implement(op: OpOverload, key: str, kernel: Callable[..., Any]) -> None:
 
 
 def composite(schema: str) -> Callable[[F], F]:
-    """Define an op by other torch ops. The function gets all arguments: by name if it has `**`, else in order."""
+    """Define an op by other torch ops. The function gets all arguments, by name if it has `**`."""
 
     def decorate(fn: F) -> F:
         op = _define(schema)

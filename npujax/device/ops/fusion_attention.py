@@ -68,7 +68,8 @@ def _schema(
         Tensor? sink=None{tail}"""
 
 
-_SEEDED = ", Tensor? dropout_mask=None, int seed=0, int offset=0) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)"
+_SEEDED = """, Tensor? dropout_mask=None, int seed=0, int offset=0)
+    -> (Tensor, Tensor, Tensor, Tensor, int, int, int)"""
 
 
 @composite(_schema("npu_fusion_attention", "tockens", "int[]", _SEEDED))

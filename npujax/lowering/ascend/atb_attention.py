@@ -1,4 +1,4 @@
-"""The attention ops of ATB, Ascend's transformer library. Tokens are packed, and results are written to `out`."""
+"""The attention ops of ATB, Ascend's transformer library. Tokens are packed, and results go to `out`."""
 
 from __future__ import annotations
 
@@ -108,7 +108,8 @@ def quantised_attention(
 )
 @fused(f"atb::_npu_flash_attention_unpad({_QKV}, Tensor seq_len, {_HEADS_LAST}, {_OUT}) -> ()", **_OPTIONS)
 @fused(
-    f"atb::_npu_flash_attention_unpad_v2({_QKV}, Tensor seq_len, {_HEADS_LAST}, *, int? kernel_type=0, {_OUT}) -> ()",
+    f"""atb::_npu_flash_attention_unpad_v2({_QKV}, Tensor seq_len, {_HEADS_LAST}, *, int? kernel_type=0,
+    {_OUT}) -> ()""",
     **_OPTIONS,
 )
 def flash_attention(
@@ -199,7 +200,7 @@ def chunked_attention(mask: Array, mask_type: int | None = 3, **arguments: Any) 
     **{**_OPTIONS, "ignores": ("mask", "kernel_type")},
 )
 def prefix_attention(mask_type: int = 3, slopes: Array | None = None, **arguments: Any) -> Array:
-    """The mask is a fixed tile that stands for a causal one. Types 4 and 5 add ALiBi, by distance or its root."""
+    """The mask only stands for a causal one. Types 4 and 5 add ALiBi, by distance or its root."""
     expect(
         mask_type == 3 or (mask_type in (4, 5) and slopes is not None),
         "mask_type must be 3, or 4 or 5 with slopes",

@@ -56,7 +56,7 @@ def end_to_end(x: Array) -> Array:
 
 
 class Tokens(NamedTuple):
-    """For each [batch, token], its sequence and its position in it. Padding lies past the sequence's length."""
+    """For each [batch, token], its sequence and its position in it. Padding lies past its length."""
 
     sequence: Array
     position: Array
@@ -88,7 +88,7 @@ def padded(name: str, x: Array, lengths: Array | None = None) -> Tokens:
 
 
 def packed(name: str, size: int, ends: Array | None) -> Tokens:
-    """Sequences that follow one another, given by their running total. Zeros at its end are unused entries."""
+    """Sequences that follow one another, given by their running total. Zeros at its end are unused."""
     expect(
         ends is not None and ends.ndim == 1 and ends.size, f"packed sequences need {name}, in one dimension"
     )
@@ -163,7 +163,7 @@ def check_table(
 
 
 def sparse_mask(mask: Array, mode: int, before: int, after: int, check: Callable[[Array], None]) -> Edit:
-    """Ascend's `sparse_mode`. The mask is nonzero where a key is hidden, and is `check`ed if it is a full one."""
+    """Ascend's `sparse_mode`. The mask is nonzero where a key is hidden, and a full one is `check`ed."""
     expect(
         mask.dtype.kind in "biu" and mask.dtype.itemsize == 1,
         f"atten_mask must be bool or 8-bit, not {mask.dtype}",
@@ -231,10 +231,10 @@ def attend(
     dropout: Edit | None = None,
     statistics: Sequence[Array] = (),
 ) -> Attended:
-    """A query sees the keys of its own sequence that `edits` leave visible. If there are none, it gives zeros.
+    """A query sees the keys of its own sequence that `edits` leave visible. With none, it gives zeros.
 
-    `sink` is one more score for each head, which has no value. `statistics` are a peak and a total to normalise
-    by, when these keys are only some of those that the softmax is over.
+    `sink` is one more score for each head, which has no value. `statistics` are a peak and a total to
+    normalise by, when these keys are only some of those that the softmax is over.
     """
     (batch, heads, length, width), groups = query.shape, key.shape[1]
     expect(
@@ -243,7 +243,7 @@ def attend(
         and key.shape[3] == width
         and groups
         and heads % groups == 0,
-        f"query {query.shape}, key {key.shape} and value {value.shape}, as [batch, head, token, feature], do not match",
+        f"query {query.shape}, key {key.shape} and value {value.shape}, seen as BNSD, do not match",
     )
     expect(queries.lengths.shape == keys.lengths.shape, "queries and keys must have as many sequences")
     expect(sink is None or sink.shape == (heads,), f"the sink must have size ({heads},)")

@@ -1,6 +1,6 @@
 """Attention for training: `npu_fusion_attention`, its explicit gradient, and the masks of its dropout.
 
-The public forward ops return a seed, so `device.ops.fusion_attention` defines them, round the private op here.
+The public forward ops return a seed, so `device.ops.fusion_attention` builds them on the one here.
 """
 
 from __future__ import annotations
@@ -265,8 +265,8 @@ def _grad_schema(
         Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, {rope}
         float scale_value=1., float keep_prob=1., int pre_{window}=2147483647, int next_{window}=2147483647,
         int inner_precise=0, {seeds}, SymInt[]? prefix=None, {lengths}? actual_seq_qlen=None,
-        {lengths}? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, {pse}
-        str softmax_layout="", Tensor? sink=None) -> ({", ".join(["Tensor"] * results)})"""
+        {lengths}? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+        {pse} str softmax_layout="", Tensor? sink=None) -> ({", ".join(["Tensor"] * results)})"""
 
 
 _SEEDS = "int seed=0, int offset=0, int numels=0"

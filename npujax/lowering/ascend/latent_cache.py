@@ -18,7 +18,7 @@ def _rotated(x: Array, cos: Array, sin: Array) -> Array:
 
 
 def _stored(cache: Array, x: Array, scale: Array | None, index: Array, mode: str) -> Array:
-    """`x` is [batch, head, token, feature]. The index has a slot for each token, or in BLK modes each block."""
+    """`x` is in BNSD. The index has a slot for each token, or in BLK modes each block."""
     expect((scale is not None) == (cache.dtype == np.int8), "a cache takes a scale if and only if it is int8")
     expect(cache.ndim == 4, f"a cache has 4 dimensions, but got size {cache.shape}")
     (batch, heads, length, width), size = x.shape, cache.shape[1]

@@ -97,7 +97,7 @@ def _checked_blocks(blocks: Array, used: Array, cache: Array) -> Array:
 
 
 def sequences(cache: Array, table: Array, lengths: Array) -> Array:
-    """From [block, token, head, feature] to [batch, head, token, feature]. Unused entries may hold anything."""
+    """From [block, token, head, feature] to [batch, head, token, feature]. Unused entries can be anything."""
     expect(table.ndim == 2, f"the block table must have 2 dimensions, but has size {table.shape}")
     (batch, count), size = table.shape, cache.shape[1]
     expect(

@@ -125,7 +125,7 @@ def test_packed_statistics_and_new_lengths():
 def test_dropout_follows_its_seed():
     inputs = [x.requires_grad_() for x in qkv()]
     on_npu = [x.detach().npu().requires_grad_() for x in inputs]
-    out, peak, total, _, seed, offset, count = fused(*on_npu, keep_prob=0.75)
+    out, *_, seed, offset, count = fused(*on_npu, keep_prob=0.75)
     bits = torch_npu._npu_dropout_gen_mask(out.detach(), [count], 0.25, seed, offset)
     kept = torch.from_numpy(np.unpackbits(bits.cpu().numpy(), count=count, bitorder="little")).view(
         2, 4, 5, 7
@@ -179,7 +179,7 @@ def test_compiled_with_changing_lengths():
         with torch.compiler.set_stance("fail_on_recompile" if n == 6 else "default"):
             inputs = [torch.randn(2, 4, n, 8) for _ in range(3)]
             check(
-                lambda *xs: attention(*xs, 0.3, causal(n, n)) if xs[0].is_cpu else compiled(*xs, 1.0),
+                lambda *xs, n=n: attention(*xs, 0.3, causal(n, n)) if xs[0].is_cpu else compiled(*xs, 1.0),
                 *inputs,
                 grad=True,
             )
