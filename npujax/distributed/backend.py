@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
@@ -45,22 +46,9 @@ def _create(given: Any, hccl_options: Any) -> Any:
     gloo = dist.ProcessGroupGloo(given.store, given.group_rank, given.group_size, timeout=given.timeout)
     gloo.options.global_ranks_in_group = given.global_ranks_in_group
     gloo.options.group_name = given.group_id
-    _allow_splitting()
+    dist.ProcessGroupGloo.supports_splitting = False  # type: ignore[assignment, misc]
     importlib.import_module("npujax.distributed.calls")
     return gloo
-
-
-def _allow_splitting() -> None:
-    """torch splits subgroups off a world that is bound to a device, with two methods that Gloo lacks."""
-
-    def copy(self: Any, memo: Any) -> Any:
-        options = type(self)()
-        options._devices, options._threads, options._timeout = self._devices, self._threads, self._timeout
-        return options
-
-    gloo: Any = dist.ProcessGroupGloo
-    gloo._Options.__deepcopy__ = copy
-    gloo.perform_nocolor_split = lambda self, device: None
 
 
 def serves(group: dist.ProcessGroup, device_type: str) -> bool:
@@ -103,6 +91,15 @@ def _no_accelerator_in_a_cpu_job(original: Patch, *args: Any, **kwargs: Any) -> 
     if isinstance(world, dist.ProcessGroup) and not bootstrap.is_loaded() and not serves(world, NPU):
         return torch.device(CPU)
     return original(*args, **kwargs)
+
+
+@patch("split_group", device_mesh)
+def _new_groups_for_a_mesh(original: Patch, parent_pg: Any, split_ranks: Any, **options: Any) -> Any:
+    """A mesh splits a world that is bound to a device. Gloo hangs there if the ranks' group counts differ."""
+    if getattr(parent_pg.bound_device_id, "type", None) != NPU:
+        return original(parent_pg=parent_pg, split_ranks=split_ranks, **options)
+    groups = [dist.new_group(ranks, **options) for ranks in split_ranks]
+    return next((group for group in groups if isinstance(group, dist.ProcessGroup)), None)
 
 
 def _pinned_memory_for_ddp(original: Patch, self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:

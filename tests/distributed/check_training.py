@@ -47,12 +47,12 @@ def weights(model):
     return [(x.full_tensor() if isinstance(x, DTensor) else x).cpu() for x in state]
 
 
-def compare(reference, parallelize, rank, size, **options):
+def compare(reference, parallelize, rank, size, warm_up=3, **options):
     model = parallelize(copy.deepcopy(reference))
     compiles = train(model, lambda x: x.chunk(size)[rank].npu(), **options)
     train(reference, lambda x: x, **options)
     assert_close(weights(model), weights(reference))
-    assert compiles[2] == compiles[-1], compiles
+    assert compiles[warm_up - 1] == compiles[-1], compiles
     return model
 
 
@@ -78,7 +78,7 @@ def check_ddp_with_buckets_and_a_hook(rank, size):
         model.register_comm_hook(None, allreduce_hook)
         return model
 
-    compare(mlp(), parallelize, rank, size)
+    compare(mlp(), parallelize, rank, size, warm_up=4)  # A static graph gets its final buckets a step later.
 
 
 def check_ddp_compiled(rank, size):

@@ -29,7 +29,6 @@ def started(*args):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "NPUJAX_FALLBACK": "error",
-        **variables,
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([sys.executable, *map(str, args)], env=environment, **pipes) as process:
