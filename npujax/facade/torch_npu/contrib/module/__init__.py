@@ -1,0 +1,3 @@
+from npujax.contrib import DropoutWithByteMask, NpuDropPath
+
+__all__ = ["DropoutWithByteMask", "NpuDropPath"]

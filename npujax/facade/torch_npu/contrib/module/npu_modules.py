@@ -1,0 +1,3 @@
+from npujax.contrib import DropoutWithByteMask
+
+__all__ = ["DropoutWithByteMask"]
