@@ -39,6 +39,4 @@ if __name__ == "__main__":
     for make_model in (cnn, Lstm):
         for step, loss in enumerate(losses(make_model), 1):
             if step % 50 == 0:
-                print(
-                    f"{make_model.__name__} step {step}: loss {loss:.4f}, {torch.npu.memory_allocated()} bytes"
-                )
+                print(f"{make_model.__name__} step {step}: loss {loss:.4f}, {torch.npu.memory_allocated()} B")

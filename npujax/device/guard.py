@@ -2,7 +2,7 @@
 
 It also asks from destructors, where any exception aborts the process, and two could arise there. Calling
 Python while a backward hook's exception is pending raises a SystemError. And pybind11 runs signal handlers
-between looking a method up and calling it, so a Ctrl-C raises. The look-up therefore takes both out of the way.
+between looking a method up and calling it, so a Ctrl-C raises. So the look-up takes both out of the way.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _AFTER_AWAIT = 3
 
 
 def _without_first_check(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Python looks for signals as a function starts, before any `try`, unless it seems to follow an `await`."""
+    """Python looks for signals before a function's first `try`, unless it seems to follow an `await`."""
     code = bytearray(fn.__code__.co_code)
     start = next(i.offset for i in dis.get_instructions(fn) if i.opname == "RESUME")
     code[start + 1] = _AFTER_AWAIT

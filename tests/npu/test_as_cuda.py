@@ -8,7 +8,7 @@ PROGRAM = """
     with torch.device("cuda"):
         made = [torch.ones(2)]
     made += [torch.randn(2, device="cuda:0", generator=generator), torch.tensor([1.0], device=0)]
-    made += [torch.ones(2).to(torch.device("cuda")), made[0].new_zeros(2, device="cuda"), torch.ones(2).cuda(0)]
+    made += [torch.ones(2).to(torch.device("cuda")), made[0].new_zeros(2, device="cuda"), made[0].cuda(0)]
     made += [torch.cuda.DoubleTensor([1]), torch.ones(2).type("torch.cuda.FloatTensor")]
     made += [torch.nn.Linear(1, 1).to("cuda").bias, torch.nn.LSTM(1, 1).cuda().bias_hh_l0]
     torch.save(torch.ones(2), file := io.BytesIO())

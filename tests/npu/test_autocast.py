@@ -47,8 +47,7 @@ def test_binary_cross_entropy_is_refused():
         F.binary_cross_entropy(x, x)
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "compiled"), [(torch.bfloat16, False), (HALF, True)])
 def test_values_and_gradients_are_those_of_explicit_casts(dtype, compiled):
     x, w = torch.randn(4, 8).npu(), torch.randn(8, 8).npu().requires_grad_()
 

@@ -32,10 +32,9 @@ def test_torchs_optimizers_match_the_cpu(cls):
     options = {"max_iter": 2} if cls is torch.optim.LBFGS else {}
     expected = train(cls, "cpu", **options)
     assert_close(train(cls, "npu", **options), expected)
-    for variant in {"foreach", "fused"} & set(inspect.signature(cls).parameters):
-        assert_close(
-            train(cls, "npu", **{variant: variant == "fused" or cls is torch.optim.Adafactor}), expected
-        )
+    others = {"fused": True, "foreach": cls is torch.optim.Adafactor}  # The rest default to foreach here.
+    for name in others.keys() & inspect.signature(cls).parameters.keys():
+        assert_close(train(cls, "npu", **{name: others[name]}), expected)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adadelta", "RMSprop"])

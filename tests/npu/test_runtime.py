@@ -12,6 +12,7 @@ from parity import assert_close
 
 import npujax
 from npujax.npu import hardware
+from npujax.runtime.compiler import Program
 
 
 def test_the_accelerator_api_agrees_with_torch_npu():
@@ -136,8 +137,6 @@ def test_threads_train_at_once():
 
 
 def test_ctrl_c_as_a_program_returns_loses_no_buffer(monkeypatch):
-    from npujax.runtime.compiler import Program
-
     def interrupted(program, data, run=Program.__call__):
         outcome = run(program, data)
         signal.raise_signal(signal.SIGINT)

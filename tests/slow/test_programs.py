@@ -74,7 +74,7 @@ def test_a_cuda_script():
 @pytest.mark.parametrize(("switch", "seen"), [("0", "True npu"), ("1", "False cpu")])
 def test_disabling_gives_transformers_its_usual_behaviour(switch, seen, tmp_path):
     code = f"""
-        import transformers
-        print(transformers.is_torch_npu_available(), transformers.TrainingArguments({str(tmp_path)!r}).device.type)
+        from transformers import TrainingArguments, is_torch_npu_available
+        print(is_torch_npu_available(), TrainingArguments({str(tmp_path)!r}).device.type)
     """
     assert run(code, NPUJAX_DISABLE=switch, CUDA_VISIBLE_DEVICES="") == seen
