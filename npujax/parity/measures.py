@@ -82,7 +82,7 @@ class Measures:
     ulps: float = 0.0
     """The largest difference, in units of the last place at the magnitude that `error` divides by."""
     nonfinite: int = 0
-    """Elements that are inf or NaN on one side only. They make `error` and `l2` infinite."""
+    """Elements that are inf or NaN on one side only. They make `error` and `l2` inf, and `cosine` NaN."""
 
 
 EQUAL = Measures()
@@ -146,10 +146,11 @@ def measure(
     norms = math.sqrt(own_energy) * math.sqrt(energy)
     if not is_inexact(dtype):  # Doubles cannot tell all integers apart.
         error = max(error, float((actual != expected).any()) / total)
+    cosine = min(product / norms, 1.0) if norms else float(not squares)
     return Measures(
         error=math.inf if nonfinite else error,
         l2=math.inf if nonfinite else math.sqrt(squares / max(count, 1)) / rms,
-        cosine=min(product / norms, 1.0) if norms else float(not squares and not nonfinite),
+        cosine=math.nan if nonfinite else cosine,
         max_abs=max_abs,
         max_rel=max_rel,
         within_1_1000=1 - (beyond_1 + nonfinite) / total,

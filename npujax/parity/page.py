@@ -33,6 +33,7 @@ figure { margin: 8px 0; } svg { width: 100%; display: block; } svg text { fill: 
 i.own, circle.own { background: #e69f00; fill: #e69f00; }
 i.accumulated, circle.accumulated { background: #2b7bd4; fill: #2b7bd4; }
 i.peak, circle.peak { background: #2a9d8f; fill: #2a9d8f; }
+i.wide, circle.wide { background: #9aa5b480; fill: #9aa5b480; }
 circle.fault { fill: var(--bad); } .grid { stroke: var(--rule); }
 .culprit { stroke: var(--bad); } .ceiling { stroke: var(--dim); stroke-dasharray: 5 4; }
 summary { font-weight: 600; cursor: pointer; margin: 10px 0 6px; }

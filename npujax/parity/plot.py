@@ -26,7 +26,12 @@ ERRORS = (
     Series("accumulated (L2)", "accumulated", lambda row: row.accumulated.l2),
     Series("own", "own", lambda row: row.own.error),
 )
-RANGE = (Series("largest magnitude in fp32", "peak", lambda row: row.peak),)
+RANGE = (
+    Series("of an fp32 or bf16 result", "wide", lambda row: row.peak * (row.precision != "float16")),
+    Series(
+        "of an fp16 result, had it been fp32", "peak", lambda row: row.peak * (row.precision == "float16")
+    ),
+)
 
 
 class _Axes(NamedTuple):
@@ -90,6 +95,6 @@ def figures(run: Run) -> str:
         f'<line class="ceiling" x1="{LEFT}" x2="{WIDTH - RIGHT}" y1="{y}" y2="{y}"/>'
         f'<text x="{LEFT + 6}" y="{y - 5}">fp16 ends at 65,504</text>'
     )
-    return _figure(run, "Range", RANGE, axes, ceiling) + _figure(
+    return _figure(run, "Largest magnitude", RANGE, axes, ceiling) + _figure(
         run, "Error", ERRORS, _Axes(len(run.ops), -8, 1)
     )

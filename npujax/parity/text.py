@@ -140,7 +140,8 @@ def _success(run: Run) -> list[str]:
         lines.append(
             f"{count(n, 'float32 op')} ran with {precision} precision, and the error is as expected."
         )
-    tightest = max(run.ops, key=lambda row: row.peak, default=None)
+    in_fp16 = [row for row in run.ops if row.precision == "float16"]
+    tightest = max(in_fp16 or run.ops, key=lambda row: row.peak, default=None)
     if tightest is not None and tightest.headroom is not None:
         lines.append(
             f"Least fp16 headroom: {number(tightest.headroom)}x, where {op_name(tightest)} reaches "

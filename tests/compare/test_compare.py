@@ -104,7 +104,7 @@ def test_a_broken_lowering_is_the_one_op_blamed():
 
 def test_a_fault_in_graph_mode_alone_is_traced_to_its_op(monkeypatch):
     def miscompile(graph):
-        if any(op.name == "aten::addmm" for op, _ in graph.nodes):
+        if any(op.name.startswith("aten::addmm") for op, _ in graph.nodes):
             nodes = [(op.replace(name=op.name.replace("tanh", "sin")), args) for op, args in graph.nodes]
             graph = type(graph)(graph.inputs, tuple(nodes), graph.outputs)
         return apply_policies(graph)
