@@ -42,9 +42,8 @@ def _functional(op: OpOverload) -> Body:
     if (handler := routes.HANDLERS.get(op)) is not None:
 
         def handled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            with (
-                private.without_autocast()
-            ):  # Autocast has had its say on this op, and has none on its pieces.
+            # Autocast and tensor subclasses have had their say on this op, and have none on its pieces.
+            with private.without_autocast(), private.without_subclasses():
                 return handler(op, *args, **kwargs)
 
         return handled

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from npujax import chips, settings
 from npujax.device import compile, formats, named
 from npujax.device.patches import Patch, PatchSet
+from npujax.notices import warn_once
 from npujax.runtime.stream import stream
 
 patch = PatchSet()
@@ -37,7 +37,7 @@ def _lacks_double(x: Tensor) -> bool:
     current = settings.current()
     if current.chip is chips.IDEAL or current.decomposing:
         return False
-    warnings.warn(f"{current.chip.name} does not cast to float64, and gives float32 instead", stacklevel=1)
+    warn_once("Ascend does not cast to float64 (double), and gives float32 instead")
     return True
 
 

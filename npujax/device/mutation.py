@@ -20,6 +20,9 @@ from npujax.formats import rules
 from npujax.formats.ids import INTERNAL, layout_of
 from npujax.formats.rules import default_format
 
+_TRUTHS = ("aten::all", "aten::any")
+"""For a uint8 input these give uint8, yet take a bool `out`."""
+
 
 def resize(tensor: Tensor, geometry: Geometry) -> None:
     """Give a tensor new sizes and strides. Its storage grows if it has to, and keeps its content."""
@@ -89,6 +92,11 @@ def recast_out(op: Operator, target: Tensor, result: Result | Tensor, inputs: Se
     storage.recast(storage.geometry, format_)
 
 
+def _cpp_name(dtype: torch.dtype) -> str:
+    """`Float`, `Long`: what torch's own messages say, which tests match."""
+    return torch.empty(0, dtype=dtype, device="meta").type().rpartition(".")[2].removesuffix("Tensor")
+
+
 def _geometry(result: Result | Tensor) -> Geometry:
     return result.geometry if isinstance(result, Result) else geometry_of(result)
 
@@ -106,9 +114,14 @@ def store(
         dtype, shape, _ = _geometry(result)
         if not hasattr(target.untyped_storage(), "_npujax"):
             raise mixed_devices(op, "out" if resizing else "self", target)
-        if dtype is not target.dtype and not torch.can_cast(dtype, target.dtype):
+        if (
+            dtype is not target.dtype
+            and not torch.can_cast(dtype, target.dtype)
+            and not op.startswith(_TRUTHS)
+        ):
             raise RuntimeError(
-                f"{op}: result type {dtype} can't be cast to the desired output type {target.dtype}"
+                f"{op}: result type {_cpp_name(dtype)} can't be cast to the desired output type "
+                f"{_cpp_name(target.dtype)}"
             )
         if shape != target.shape and not resizing:
             raise RuntimeError(

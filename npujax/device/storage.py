@@ -52,13 +52,14 @@ class Storage:
     def assign(self, value: Value | None) -> None:
         if Storage.observer is not None:
             Storage.observer(self, reading=False)
-        old, self.value = self.value, value
         if value is not None:
-            value.hold()
+            value.hold()  # First: after a Ctrl-C between the two, a spare hold does no harm.
+        old, self.value = self.value, value
         if old is not None:
             old.overwritten = True
             old.release()
 
+    @private.hidden_from_dynamo
     def __del__(self) -> None:
         self.memory.claim(-self.claimed)
         if self.value is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from npujax.formats.ids import INTERNAL, Format
 from npujax.formats.packing import physical
 from npujax.graph import Type
+from npujax.notices import warn_once
 from npujax.settings import Settings
 
 Shape = tuple[int, ...]
@@ -31,16 +31,14 @@ def allocated_format(op: str, wanted: Format, shape: Shape, *, allow_internal: b
     """What a new tensor of this shape gets when `wanted` is asked for."""
     rank = len(shape)
     if wanted in INTERNAL and not allow_internal:
-        warnings.warn(
-            "torch.npu.config.allow_internal_format is off, so results get base formats", stacklevel=1
-        )
+        warn_once("torch.npu.config.allow_internal_format is off, so results get base formats")
         wanted = INTERNAL[wanted]
     if rank == 0 or (shape == (1,) and INTERNAL.get(wanted) is Format.ND):
         return Format.ND
     if not _fits(wanted, rank):
         raise RuntimeError(f"{op}: shape {list(shape)} cannot convert to format {wanted}")
     if wanted is Format.FRACTAL_NZ and rank < 2:
-        warnings.warn("FRACTAL_NZ needs at least two dimensions, so the tensor stays ND", stacklevel=1)
+        warn_once("FRACTAL_NZ needs at least two dimensions, so the tensor stays ND")
         return Format.ND
     if wanted in (Format.ND, Format.NCHW) or (wanted is Format.NCDHW and rank != 5):
         return Format.NCHW if rank == 4 else Format.ND
@@ -118,6 +116,10 @@ _RULES: dict[str, Rule] = {
 }
 
 
+_KEEP_NZ = ("npu_convert_weight_to_int4pack", "npu_quantize")
+"""Ops that prepare weights, and keep FRACTAL_NZ whatever the flag says."""
+
+
 def requested_format(
     op: str, result: Type, operands: Sequence[Operand], settings: Settings, *, pointwise: bool
 ) -> Format | None:
@@ -136,6 +138,8 @@ def output_format(
     op: str, result: Type, operands: Sequence[Operand], settings: Settings, *, pointwise: bool = False
 ) -> Format:
     """The format of an op's new output."""
+    if op in _KEEP_NZ and operands and operands[0].format is Format.FRACTAL_NZ:
+        return allocated_format(op, Format.FRACTAL_NZ, result.shape)
     wanted = requested_format(op, result, operands, settings, pointwise=pointwise)
     if wanted is None or (result.dtype == np.float64 and wanted in INTERNAL):
         return default_format(result.ndim)

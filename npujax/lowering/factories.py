@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from npujax.lowering.arithmetic import quotient
 from npujax.lowering.primitives import cast
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision, compute_dtype
@@ -24,7 +25,7 @@ def _between(start: Array, end: Array, steps: int) -> Array:
     """Each half counts from its own end, so that both ends are exact."""
     if steps == 1:
         return start[None]
-    i, step = jnp.arange(steps), (end - start) / (steps - 1)
+    i, step = jnp.arange(steps), quotient(end - start, steps - 1)
     ahead, behind = i.astype(step.dtype), (steps - 1 - i).astype(step.dtype)
     return jnp.where(i < steps // 2, start + step * ahead, end - step * behind)
 

@@ -45,8 +45,12 @@ def fork(key: Array, index: Array | int) -> Array:
     return _key(_output(_state(key), index))
 
 
+def bits_at(key: Array, index: Array) -> Array:
+    return _output(_state(key), index)
+
+
 def bits(key: Array, shape: Sequence[int]) -> Array:
-    return _output(_state(key), lax.iota(jnp.uint64, math.prod(shape))).reshape(shape)
+    return bits_at(key, lax.iota(jnp.uint64, math.prod(shape))).reshape(shape)
 
 
 def _leading(key: Array, shape: Sequence[int], dtype: Any, count: int) -> Array:

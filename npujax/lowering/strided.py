@@ -64,6 +64,14 @@ def _corner(view: Window, offset: Array) -> list[Array]:
     ]
 
 
+def _squeezed(view: Window, offset: Array) -> tuple[Shape, Shape, list[Array]]:
+    """The frame, box and corner without axes of length 1, so that the frame is usually the storage's shape."""
+    assert view.frame is not None
+    kept = [axis for axis, limit in enumerate(view.frame) if limit > 1]
+    corner = _corner(view, offset)
+    return tuple(view.frame[i] for i in kept), tuple(view.box[i] for i in kept), [corner[i] for i in kept]
+
+
 def _addresses(view: Window, offset: Array) -> Array:
     sizes = view.box[:-1]
     steps = (
@@ -91,7 +99,8 @@ def _take(flat: Array, view: Window, offset: Array) -> Array:
     if view.frame == view.box:
         return flat
     if view.frame is not None:
-        return lax.dynamic_slice(flat.reshape(view.frame), _corner(view, offset), view.box)
+        frame, box, corner = _squeezed(view, offset)
+        return lax.dynamic_slice(flat.reshape(frame), corner, box, allow_negative_indices=False)
     steps = [(view.shape[axis], view.stride[axis]) for axis in view.axes]
     spans = [1 + sum((n - 1) * step for n, step in steps[i:]) for i in range(len(steps) + 1)]
     if any(step < span for (_, step), span in zip(steps, spans[1:])):  # Rows overlap, as after `unfold`.
@@ -117,8 +126,9 @@ def update(base: Array, new: Array, offset: Array, order: Shape, view: Window) -
     new = new[tuple(slice(None) if axis in view.axes else 0 for axis in range(new.ndim))]
     new = new.transpose(np.argsort(np.argsort(view.axes)))
     if view.frame is not None:
+        frame, box, corner = _squeezed(view, offset)
         flat = lax.dynamic_update_slice(
-            flat.reshape(view.frame), new.reshape(view.box), _corner(view, offset)
+            flat.reshape(frame), new.reshape(box), corner, allow_negative_indices=False
         )
     else:
         flat = flat.at[_addresses(view, offset)].set(new, mode="promise_in_bounds")

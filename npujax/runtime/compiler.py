@@ -48,7 +48,7 @@ class Lowered:
     def __init__(self, graph: Graph, donated: Sequence[int] = (), device: Any = None) -> None:
         *_, (_, self.graph) = stages(graph)
         self.checks: list[tuple[str, Check]] = []
-        self.depends: list[frozenset[int]] = []
+        self.depends: list[int] = []  # For each output, a bit for each check.
         placement = jax.sharding.SingleDeviceSharding(device or xla.device())
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
         convolves = any(op.name.startswith("aten::convolution") for op, _ in self.graph.nodes)
@@ -61,25 +61,28 @@ class Lowered:
         values = list(inputs)
         flags: list[Flag] = []
         overflows: list[Array] = []
-        depends: list[frozenset[int]] = [frozenset()] * len(values)
+        depends = [0] * len(values)
+        failed = {0: jnp.bool_(False)}  # For a set of checks, whether any has.
 
-        @functools.cache
-        def failed(checks: frozenset[int]) -> Array:
-            return functools.reduce(jnp.logical_or, [flags[i][0] for i in sorted(checks)], jnp.bool_(False))
+        def union(a: int, b: int) -> int:
+            if a | b not in failed:
+                failed[a | b] = failed[a] | failed[b]
+            return a | b
 
         for op, args in self.graph.nodes:
             if op.name == "guard":
                 old, new = args
-                values.append(jnp.where(failed(depends[new]), values[old], values[new]))
+                values.append(jnp.where(failed[depends[new]], values[old], values[new]))
                 depends.append(depends[old])
                 continue
             compiled = kernel(op)
             results, raised = compiled.apply(*[values[arg] for arg in args])
             if compiled.checks == (OVERFLOW,):
                 overflows.append(raised.pop()[0])
-            own = frozenset(range(len(flags), len(flags) + len(raised)))
+            own = {1 << number: flag for number, (flag, _) in enumerate(raised, len(flags))}
+            failed |= own
             values += results
-            depends += [own.union(*(depends[arg] for arg in args))] * len(results)
+            depends += [functools.reduce(union, [*own, *(depends[arg] for arg in args)], 0)] * len(results)
             flags += raised
             self.checks += [(op.name, check) for check in compiled.checks if check != OVERFLOW]
         self.depends = [depends[output] for output in self.graph.outputs]
@@ -123,9 +126,9 @@ class Program:
             for i, ((name, check), (failed, quoted)) in enumerate(zip(self._checks, report))
             if failed and check != OVERFLOW
         }
-        causes = (checks & errors.keys() for checks in self._depends)
+        causes = ([error for i, error in errors.items() if checks >> i & 1] for checks in self._depends)
         return Outcome(
-            [errors[min(cause)] if cause else output for output, cause in zip(outputs, causes)],
+            [cause[0] if cause else output for output, cause in zip(outputs, causes)],
             next(iter(errors.values()), None),
             self._checks[-1][1] == OVERFLOW and bool(report[-1, 0]),
         )

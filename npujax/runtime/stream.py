@@ -15,8 +15,8 @@ import numpy as np
 from npujax import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
 from npujax.runtime import xla
-from npujax.runtime.compiler import Outcome
-from npujax.runtime.programs import compiled
+from npujax.runtime.interrupts import Deferred
+from npujax.runtime.programs import compiled, run_each
 
 MAX_NODES = 4096
 """A trace that nobody reads is run at about this length."""
@@ -126,7 +126,7 @@ class Stream:
             self._running.clear()
 
     def flush(self, *wanted: Value) -> None:
-        with self.lock:
+        with self.lock, Deferred():
             if isinstance(self.trace, Symbolic):
                 raise self.trace.refuse_read()
             trace = self.trace
@@ -153,7 +153,7 @@ class Stream:
             with self.span("npujax::execute"):
                 outcome = program(data)
         except Exception:
-            outcome = _run_each(graph, data, device)
+            outcome = run_each(graph, data, device)
         for value, result in zip(outputs, outcome.outputs):
             value.resolve(result)
         self._overflowed |= outcome.overflowed
@@ -179,31 +179,6 @@ def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, 
         if room[inputs[i].type] >= 0:
             donated.append(i)
     return tuple(donated)
-
-
-def _run_alone(op: Op, operands: list[Any], device: Any) -> Outcome:
-    spoilt = [x for x in operands if isinstance(x, Exception)]
-    if op.name == "guard":
-        return Outcome([operands[0 if isinstance(operands[1], Exception) else 1]])
-    if spoilt:
-        return Outcome(spoilt[:1] * len(op.results))
-    numbers = tuple(range(len(operands) + len(op.results)))
-    alone = Graph(op.operands, ((op, numbers[: len(operands)]),), numbers[len(operands) :])
-    try:
-        return compiled(alone, (), device)(operands)
-    except Exception as error:
-        error.add_note(f"while running {op.name}")
-        return Outcome([error] * len(op.results), error)
-
-
-def _run_each(graph: Graph, data: list[Any], device: Any) -> Outcome:
-    """Run a graph that XLA rejected node by node, so that the op at fault costs only its own dependants."""
-    values, error, overflowed = list(data), None, False
-    for op, args in graph.nodes:
-        outcome = _run_alone(op, [values[arg] for arg in args], device)
-        values += outcome.outputs
-        error, overflowed = error or outcome.error, overflowed or outcome.overflowed
-    return Outcome([values[output] for output in graph.outputs], error, overflowed)
 
 
 stream = Stream()

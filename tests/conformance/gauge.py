@@ -65,7 +65,16 @@ def topk(results, sample):
     return layout(results), results[0], sample.input.detach().gather(dim, results[1])
 
 
+def kthvalue(results, sample):
+    values, indices = results
+    x = torch.atleast_1d(sample.input.detach())
+    dim = sample.args[1] if len(sample.args) > 1 else -1
+    picked = x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
+    return layout(results), values, picked
+
+
 CANONICAL = {
+    "kthvalue": kthvalue,
     "topk": topk,
     "svd": svd,
     "linalg.svd": linalg_svd,

@@ -91,3 +91,7 @@ def test_hf32_rounds_the_factors_but_not_the_bias_or_its_gradient():
         y = F.conv1d(fine.npu(), fine.npu(), bias)
         y.backward(fine.npu())
         assert (y.item(), bias.grad.item()) == (2 + 2.0**-20, fine.item())
+
+
+def test_no_input_channels():
+    check(torch.nn.functional.conv1d, torch.rand(2, 0, 5), torch.rand(3, 0, 2), torch.rand(3), grad=True)

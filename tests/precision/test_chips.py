@@ -11,6 +11,7 @@ from torch_npu.npu import CubeMathType, utils
 
 import npujax
 from npujax import settings
+from npujax.notices import warn_once
 
 INF = math.inf
 
@@ -169,6 +170,13 @@ def test_double_gives_float32_but_factories_and_moves_do_not(call):
     assert torch.ones(1).double().npu().dtype == torch.float64
     npujax.configure(chip="ideal")
     assert [x.itemsize for x in call(casts, npu(1))] == [8] * 5
+
+
+def test_double_warns_once():
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="gives float32") as caught:
+        npu(1).double(), npu(2).to(torch.float64)
+    assert len(caught) == 1
 
 
 def ones(*shape, dtype=torch.float32):

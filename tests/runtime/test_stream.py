@@ -82,6 +82,19 @@ def test_a_near_copy_of_a_graph_compiles_only_what_changed():
         step(x.npu(), torch.ones(7).npu(), (index + 1).npu()).cpu()
 
 
+def test_an_unrolled_loop_that_keeps_every_turn_compiles_a_few_turns():
+    def loop(h, table, indices):
+        history = h.new_zeros(len(indices), 4)
+        for i, index in enumerate(indices):
+            h = h + table[index][0]
+            history[i] = h
+        return history
+
+    with counted() as counts:
+        check(loop, torch.zeros(4), torch.rand(5, 4), torch.randint(5, (200, 1)))
+    assert counts["compiles"] <= 3 < counts["executions"]
+
+
 def test_an_update_reuses_its_buffer_unless_another_tensor_holds_the_value():
     x = torch.zeros(1 << 15).npu() + 1
     torch.npu.synchronize()
@@ -114,9 +127,10 @@ def test_an_op_that_xla_rejects_costs_only_its_dependants(monkeypatch):
     def compiled(graph, *options):
         if any(op.name == "aten::sin" for op, _ in graph.nodes):
             raise RuntimeError("rejected")
-        return programs.compiled(graph, *options)
+        return whole(graph, *options)
 
-    monkeypatch.setattr(runtime, "compiled", compiled)
+    whole = programs.whole
+    monkeypatch.setattr(programs, "whole", compiled)
     x = torch.ones(2).npu()
     bad, good = x.sin() + 1, x * 3
     with pytest.raises(RuntimeError, match="rejected"):

@@ -54,7 +54,14 @@ def convolution_backward(op: OpOverload, grad: Tensor, x: Tensor, weight: Tensor
     grad_x = grad_weight = None
     if wants_x or wants_weight:
         grad_x, grad_weight = dispatch.run(aten.convolution_backward.default, grad, x, weight, *options)
-    return grad_x, grad_weight, grad.sum([0, *range(2, grad.ndim)]) if wants_bias else None
+    if not wants_bias:
+        return grad_x, grad_weight, None
+    # An input without channels gives an output without any, whatever the bias has.
+    return (
+        grad_x,
+        grad_weight,
+        grad.sum([0, *range(2, grad.ndim)]) if x.shape[1] else grad.new_zeros(options[0]),
+    )
 
 
 @handler(
