@@ -18,16 +18,19 @@ CRASHES = {
     "tensor hook": "y = w * 2; y.register_hook(fail); expect_failure(y)",
     "post-accumulate hook": "w.register_post_accumulate_grad_hook(fail); expect_failure(w * 2)",
     "node hook": "y = w * 2; y.grad_fn.register_prehook(fail); expect_failure(y)",
-    "saved-tensor hook": "with torch.autograd.graph.saved_tensors_hooks(lambda t: t, fail): expect_failure(w * w)",
+    "saved-tensor hook": "with saved_tensors_hooks(lambda t: t, fail): expect_failure(w * w)",
 }
 
 PRELUDE = """
-import copy, io, os, sys, traceback, torch
+import copy, io, os, signal, sys, traceback, torch
 import jax, npujax.device.kernels
 from _thread import interrupt_main
 from contextlib import suppress
 from operator import call
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.data import DataLoader
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def in_a_child(fn):
     reader, writer = os.pipe()

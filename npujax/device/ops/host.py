@@ -1,8 +1,11 @@
-"""What changes on the host once the device is in use: pinned factories, forked children, accounting."""
+"""What changes on the host once the device is in use."""
 
 from __future__ import annotations
 
 import os
+
+import torch
+from torch.nn.parameter import UninitializedTensorMixin
 
 from npujax.device import infer, pinned
 from npujax.device.memory import Memory
@@ -28,6 +31,15 @@ def _after_fork() -> None:
         stream.lock = _Forked()  # type: ignore[assignment]
 
 
+_no_shape = vars(UninitializedTensorMixin)["shape"].fget
+
+
+def _lazy_shape(self: torch.Tensor) -> torch.Size:
+    """A lazy module's parameter hides its shape, which the kernels that move it need."""
+    return _no_shape(self) if torch._C._is_torch_function_enabled() else self.size()
+
+
+UninitializedTensorMixin.shape = property(_lazy_shape)  # type: ignore[assignment]
 os.register_at_fork(after_in_child=_after_fork)
 pinned.factories.apply()
 Memory.provisional = lambda: bool(infer.muted) or stream.capturing
