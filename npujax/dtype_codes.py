@@ -34,6 +34,9 @@ ASCEND_CODES = {name: 256 + code for name, code in _ACL.items()}
 
 _TORCH = {
     **dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))),
+    8: "complex32",
+    9: "complex64",
+    10: "complex128",
     11: "bool",
     12: "int8",  # qint8
     13: "uint8",  # quint8

@@ -76,7 +76,7 @@ def decode(
 def _rows(anchors: Array, other: Array, weight: Array) -> tuple[Array, Array]:
     expect(
         anchors.ndim == 3 and anchors.shape[1] == 5 and other.shape == anchors.shape and weight.shape == (5,),
-        f"expected shapes (B, 5, N), (B, 5, N) and (5,), but got {anchors.shape}, {other.shape}, {weight.shape}",
+        f"expected two (B, 5, N) and (5,), but got {anchors.shape}, {other.shape}, {weight.shape}",
     )
     return anchors.mT, other.mT
 
@@ -101,7 +101,8 @@ def decode_rotated(x: Array, deltas: Array, weight: Array) -> Array:
 
 
 @fused(
-    "npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride, bool performance_mode=False) -> Tensor",
+    """npu_yolo_boxes_encode(Tensor self, Tensor gt_bboxes, Tensor stride,
+    bool performance_mode=False) -> Tensor""",
     ignores=("performance_mode",),
 )
 def encode_yolo(x: Array, gt_bboxes: Array, stride: Array) -> Array:
@@ -113,7 +114,8 @@ def encode_yolo(x: Array, gt_bboxes: Array, stride: Array) -> Array:
 
 
 @fused(
-    "npu_anchor_response_flags(Tensor self, int[2] featmap_size, int[2] stride, int num_base_anchors) -> Tensor"
+    """npu_anchor_response_flags(Tensor self, int[2] featmap_size, int[2] stride,
+    int num_base_anchors) -> Tensor"""
 )
 def anchor_response_flags(
     x: Array, featmap_size: tuple[int, int], stride: tuple[int, int], num_base_anchors: int

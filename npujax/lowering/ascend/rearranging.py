@@ -114,7 +114,8 @@ def stride_add(x: Array, other: Array, offset1: int, offset2: int, c1_len: int) 
 
 
 @fused(
-    "npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1, Scalar off_value=0) -> Tensor",
+    """npu_one_hot(Tensor self, int num_classes=-1, int depth=1, Scalar on_value=1,
+    Scalar off_value=0) -> Tensor""",
     runtime=("on_value", "off_value"),
 )
 def one_hot(x: Array, num_classes: int, depth: int, on_value: Array, off_value: Array) -> Typed:
@@ -171,7 +172,7 @@ def unpack_signs(input: Array, size: int, dtype: np.dtype) -> Typed:
 def random_choice_with_mask(
     x: Array, count: int, seed: Array, seed2: Array, rng: Array
 ) -> tuple[Array, Array]:
-    """The coordinates of `count` true elements, and which rows are filled. If all fit, they keep their order."""
+    """The coordinates of `count` true elements, and which rows are filled. If all fit, none is moved."""
     expect(
         x.dtype == bool and 1 <= x.ndim <= 5, f"expected bool with 1 to 5 axes, but got {x.dtype}{x.shape}"
     )

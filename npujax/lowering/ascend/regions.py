@@ -103,7 +103,8 @@ def _averaging_bins(first: Array, last: Array, scale: float, bins: int, size: in
 
 
 @fused(
-    "npu_ps_roi_pooling(Tensor self, Tensor rois, float spatial_scale, int group_size, int output_dim) -> Tensor",
+    """npu_ps_roi_pooling(Tensor self, Tensor rois, float spatial_scale, int group_size,
+    int output_dim) -> Tensor""",
     grad=True,
 )
 def position_sensitive_pooling(
@@ -175,7 +176,8 @@ def deformed_windows(
 
 
 @fused(
-    f"npujax::deformed_windows_backward(Tensor grad, Tensor self, Tensor offset, {_DEFORMATION}) -> (Tensor, Tensor)"
+    f"""npujax::deformed_windows_backward(Tensor grad, Tensor self, Tensor offset,
+    {_DEFORMATION}) -> (Tensor, Tensor)"""
 )
 def deformed_windows_backward(
     grad: Array,

@@ -59,7 +59,7 @@ def merge_channel_sums(
 
 @fused("npu_normalize_batch(Tensor self, Tensor seq_len, int normalize_type=0) -> Tensor")
 def normalize_batch(x: Array, seq_len: Array, normalize_type: int) -> Array:
-    """Standardise (N, features, time) by each sample's first steps: per feature, or with type 1 all at once."""
+    """Standardise (N, features, time) by each sample's first steps: per feature, or (type 1) together."""
     expect(x.ndim == 3 and seq_len.shape == x.shape[:1], "expected input (N, C, T) and seq_len (N,)")
     expect_one_of("normalize_type", normalize_type, (0, 1))
     axes = (1, 2) if normalize_type else (2,)

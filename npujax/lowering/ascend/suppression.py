@@ -86,7 +86,7 @@ def batch_nms(
     """Suppress within each class, then keep each image's best: boxes, scores, classes and their number."""
     expect(
         scores.ndim == 3 and x.size and x.shape in ((*scores.shape, 4), (*scores.shape[:2], 1, 4)),
-        f"expected boxes (B, N, 1 or classes, 4) and scores (B, N, classes), but got {x.shape}, {scores.shape}",
+        f"expected boxes (B, N, 1 or C, 4) and scores (B, N, C), but got {x.shape}, {scores.shape}",
     )
     expect(min(max_size_per_class, max_total_size) > 0, "the numbers of boxes to keep must be positive")
 
