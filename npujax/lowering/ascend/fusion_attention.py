@@ -31,7 +31,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def _is_kept(key: Array, index: Array, p: float) -> Array:
-    return (splitmix._output(splitmix._state(key), index) >> 40).astype(jnp.int32) >= round(p * 2**24)
+    return (splitmix.bits_at(key, index) >> 40).astype(jnp.int32) >= round(p * 2**24)
 
 
 @fused(
