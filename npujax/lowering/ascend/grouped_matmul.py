@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from enum import Enum
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from npujax.lowering.checks import require
 from npujax.precision import Precision, is_float
 
 Arrays = tuple[Array, ...]
+Formats = Mapping[str, Enum]
 
 _ACTIVATIONS: dict[int, Callable[[Array], Array]] = {
     0: lambda y: y,
@@ -47,19 +49,23 @@ def _stacked(experts: list[Experts]) -> Experts:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *experts)
 
 
-def _from_fractals(weight: Array) -> Array:
-    """A weight that was tiled as FRACTAL_NZ by hand, (groups, n1, k1, k0, n0), as (groups, k, n)."""
+def _untiled(weight: Array, formats: Formats) -> Array:
+    """A weight with the shape of FRACTAL_NZ tiles, (groups, n1, k1, k0, n0), as (groups, k, n).
+
+    Either it was tiled by hand, or it was cast to that format and viewed, which keeps the values in order.
+    """
     if weight.ndim != 5:
         return weight
     groups, n1, k1, k0, n0 = weight.shape
-    return weight.transpose(0, 2, 3, 1, 4).reshape(groups, k1 * k0, n1 * n0)
+    in_order = weight if formats["weight"].name == "FRACTAL_NZ" else weight.transpose(0, 2, 3, 1, 4)
+    return in_order.reshape(groups, k1 * k0, n1 * n0)
 
 
 def _multiply(x: Array, experts: Experts, ends: Array | None, row_scale: Array | None) -> Array:
     """In real values, or in int32 if there is no scale. Without `ends`, there is one group, not stacked."""
     mixed = x.dtype == jnp.int8 and experts.weight.dtype == jnp.int32
     x = integers.activations(x)
-    weight = integers.weights(_from_fractals(experts.weight), x.shape[-1])
+    weight = integers.weights(experts.weight, x.shape[-1])
     stack = () if ends is None else ends.shape
     expect(weight.shape[:-2] == stack, f"expected {(*stack, 'k', 'n')} for weight, but got {weight.shape}")
     expect(ends is None or x.ndim == 2, f"x must be a matrix, but got {x.shape}")
@@ -233,8 +239,15 @@ def grouped_matmul_add(
     wide=(1, 2),
 )
 def grouped_matmul_swiglu_quant(
-    x: Array, weight: Array, group_list: Array, weight_scale: Array, x_scale: Array, bias: Array | None
+    x: Array,
+    weight: Array,
+    group_list: Array,
+    weight_scale: Array,
+    x_scale: Array,
+    bias: Array | None,
+    formats: Formats,
 ) -> tuple[Array, Array, Array]:
+    weight = _untiled(weight, formats)
     y = _multiply(x, Experts(weight, bias, weight_scale), group_ends(group_list, CUMULATIVE, len(x)), x_scale)
     return *integers.quantise_rows(swiglu_of(y)), jnp.float32(0)
 
@@ -260,13 +273,14 @@ def grouped_matmul_swiglu_quant_v2(
     dequant_dtype: int | None,
     quant_dtype: int | None,
     group_list_type: int | None,
+    formats: Formats,
 ) -> tuple[Array, Array]:
     expect_one_of("dequant_mode", dequant_mode or 0, (0, 1))
     integers.dtype_named("dequant_dtype", dequant_dtype or None, ("float32",))
     target = integers.dtype_named("quant_dtype", quant_dtype or None, ("int8",))
     assists = _each("weight_assist_matrix", weight_assist_matrix, len(weight))
     scales = _each("weight_scale", weight_scale, len(weight))
-    experts = _stacked([Experts(*row) for row in zip(weight, assists, scales)])
+    experts = _stacked([Experts(_untiled(w, formats), *rest) for w, *rest in zip(weight, assists, scales)])
     ends = group_ends(group_list, group_list_type, len(x))
     y = swiglu_of(_multiply(x, experts, ends, x_scale))
     return integers.quantise_rows(

@@ -71,7 +71,7 @@ def mrope(
 ) -> tuple[Array, Array]:
     mode = (rotary_mode or "half").replace("interleaved", "interleave")
     expect_one_of("rotary_mode", mode, ("half", "interleave"))
-    expect(cache_mode in (None, "default", "interleave"), "cache_mode only supports default or interleave")
+    expect_one_of("cache_mode", cache_mode or "default", ("default", "interleave"))
     expect(cos_sin_cache.ndim == 2, f"cos_sin_cache must be a matrix, but got {cos_sin_cache.shape}")
     angles = cos_sin_cache[in_bounds(positions, len(cos_sin_cache), 0)]
     if mrope_section and any(mrope_section):

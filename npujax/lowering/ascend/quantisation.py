@@ -52,8 +52,7 @@ def quantize(
 
 @fused("_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()")
 def quantize_per_tensor(x: Array, scale: Array, zero_point: Array, y: Array) -> Array:
-    for rank in (x.ndim, scale.ndim, zero_point.ndim):
-        expect(rank <= 8, f"an ATB tensor supports at most 8 dimensions, but got {rank}")
+    expect(max(x.ndim, scale.ndim, zero_point.ndim) <= 8, "no tensor may have more than 8 dimensions")
     expect(y.dtype == jnp.int8 and y.shape == x.shape, f"y must be int8 and have x's shape, {x.shape}")
     return integers.to_integers(jnp.round(quotient(x, scale)) + (zero_point if zero_point.size else 0))
 
