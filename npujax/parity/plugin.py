@@ -56,14 +56,12 @@ class Plugin:
         made = yield
         if not (self._both and isinstance(made, pytest.Class) and issubclass(obj, unittest.TestCase)):
             return made
-        copies = [type(made).from_parent(collector, name=name) for _ in MODES]
-        for copy, mode in zip(copies, MODES):
-            copy.stash[_MODE] = mode
+        copies = []
+        for mode in MODES:
+            setattr(collector.obj, alias := f"{name}[{mode}]", obj)  # A collector finds its class by name.
+            copies.append(type(made).from_parent(collector, name=alias))
+            copies[-1].stash[_MODE] = mode
         return copies
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if item.parent is not None and _MODE in item.parent.stash:
-            item._nodeid += f"[{item.parent.stash[_MODE]}]"
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:

@@ -1,9 +1,8 @@
 import pytest
+from processes import python, run
 
 import npujax
 from npujax import cli
-from npujax.parity import demo
-from processes import python, run
 
 
 @pytest.mark.parametrize("imports", ["torch", "torch_npu, torch", "npujax, torch"])
@@ -75,7 +74,7 @@ def test_ops_lists_routes(capsys):
     assert capsys.readouterr().out.split()[:4] == ["aten::mm", "lowered", "Ascend910B3", "refuses"]
 
 
-def test_the_demo_tells_a_match_from_a_mismatch(monkeypatch):
+def test_the_demo_passes_a_healthy_network_and_finds_an_overflow(capsys):
     assert cli.main(["demo"]) == 0
-    monkeypatch.setattr(demo, "TOLERANCE", 0)
-    assert cli.main(["demo"]) == 1
+    output = capsys.readouterr().out
+    assert 0 < output.index("PASS on Ascend910B3") < output.index("overflow in aten::addmm, in project")
