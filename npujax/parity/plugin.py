@@ -58,7 +58,7 @@ class Plugin:
             return made
         copies = []
         for mode in MODES:
-            setattr(collector.obj, alias := f"{name}[{mode}]", obj)  # A collector finds its class by name.
+            setattr(collector.obj, alias := f"{name}-{mode}", obj)  # A collector finds its class by name.
             copies.append(type(made).from_parent(collector, name=alias))
             copies[-1].stash[_MODE] = mode
         return copies

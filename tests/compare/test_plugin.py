@@ -52,4 +52,4 @@ def test_the_options_reach_functions_and_unittest_classes(run_suite):
         f"{kind} {mode} Ascend910A allow" for kind in ("function", "method") for mode in ("graph", "eager")
     ]
     assert re.search(r"XLA compiles: [1-9]", output)
-    assert "2  aten::rare, first in test_it.py::Case[graph]::test_method" in output
+    assert "2  aten::rare, first in test_it.py::Case-graph::test_method" in output
