@@ -72,7 +72,7 @@ def normalize_batch(x: Array, seq_len: Array, normalize_type: int) -> Array:
 def renorm_backward(grad: Array, x: Array, p: float, dim: int, maxnorm: float) -> Array:
     expect(-x.ndim <= dim < x.ndim, f"dim {dim} is out of range for shape {x.shape}")
     axes = tuple(i for i in range(x.ndim) if i != dim % x.ndim)
-    norm, pull_back = jax.vjp(lambda x: jnp.linalg.vector_norm(x, ord=p, axis=axes, keepdims=True), x)
+    norm, pull_back = jax.vjp(lambda x: jnp.linalg.vector_norm(x, ord=p, axis=axes, keepdims=True), x)  # type: ignore[arg-type]
     through_norm = jnp.where(x == 0, 0, pull_back((x * grad).sum(axes, keepdims=True))[0])
     inverse = 1 / (norm + _RENORM_FLOOR)
     return jnp.where(norm > maxnorm, maxnorm * inverse * (grad - inverse * through_norm), grad)

@@ -224,7 +224,7 @@ def test_attention_layers():
     [
         (lambda x: ops.npu_slice(x, [1, 0], [2, 2]), RuntimeError, "npu_slice"),
         (lambda x: ops.npu_indexing(x, [2], [3], [1], shrink_axis_mask=1), IndexError, "out of bounds"),
-        (lambda x: ops.npu_dtype_cast(x, ops.int4), NotImplementedError, "int4"),
+        (lambda x: ops.npu_dtype_cast(x, torch.quint4x2), NotImplementedError, "int4"),
         (lambda x: ops.copy_memory_(x, x.half()), RuntimeError, "one dtype"),
         (lambda x: ops._npu_dropout(x, 2), RuntimeError, "between 0 and 1"),
         (lambda x: ops.npu_sim_exponential_(x, 0), RuntimeError, "lambd"),
