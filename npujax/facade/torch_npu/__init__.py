@@ -9,6 +9,7 @@ import torch
 
 from npujax import npu
 from npujax.device import pinned as _pinned
+from npujax.dtype_codes import ASCEND_CODES
 from npujax.formats.ids import Format
 from npujax.npu.utils import npu_alloc_float_status, npu_clear_float_status, npu_get_float_status
 from torch_npu import utils
@@ -31,6 +32,8 @@ _NEED_JAX |= dict.fromkeys(
 
 
 def __getattr__(name: str) -> Any:
+    if name in ASCEND_CODES:
+        return ASCEND_CODES[name]
     if not name.startswith("__"):
         if importlib.util.find_spec(f"{__name__}.{name}") is not None:
             return importlib.import_module(f"{__name__}.{name}")

@@ -99,7 +99,7 @@ def mrope(
 
 
 @fused(
-    """_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size,
+    """atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size,
     Tensor cos_sin_cache, bool is_neox_style) -> ()"""
 )
 def rotary_embedding(

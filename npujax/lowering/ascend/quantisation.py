@@ -50,7 +50,7 @@ def quantize(
     return quantise(x, _along("scales", scales, x, axis), offset, target, divide=div_mode)
 
 
-@fused("_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()")
+@fused("atb::_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()")
 def quantize_per_tensor(x: Array, scale: Array, zero_point: Array, y: Array) -> Array:
     expect(max(x.ndim, scale.ndim, zero_point.ndim) <= 8, "no tensor may have more than 8 dimensions")
     expect(y.dtype == jnp.int8 and y.shape == x.shape, f"y must be int8 and have x's shape, {x.shape}")

@@ -5,7 +5,7 @@ from formula import against, by_rows, int4, int8, integers
 from parity import assert_close
 
 
-@pytest.mark.parametrize("dtype", [torch.qint8, torch.int8, 258])
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.int8, ops.int8])
 def test_quantize_divides_along_an_axis_and_saturates(dtype):
     against(
         lambda x, s, z: ops.npu_quantize(x, s, z, dtype),
@@ -45,7 +45,7 @@ def test_anti_quant_of_int8_and_int4():
     )
 
 
-@pytest.mark.parametrize(("dtype", "top", "narrow"), [(None, 127, int8), (285, 7, int4)])
+@pytest.mark.parametrize(("dtype", "top", "narrow"), [(None, 127, int8), (ops.int4, 7, int4)])
 def test_dynamic_quant_smooths_by_group(dtype, top, narrow):
     x = torch.randn(2, 3, 16).half()
     x[0, 1] = 0
