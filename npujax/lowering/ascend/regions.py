@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 
 import jax
@@ -165,13 +164,14 @@ def deformed_windows(
     planes = x.reshape(n, groups, channels // groups, height * width)
 
     def neighbour(below: int, right: int) -> Array:
-        weight = (dy if below else 1 - dy) * (dx if right else 1 - dx)
         row, column = top.astype(np.int32) + below, left.astype(np.int32) + right
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
         at = jnp.where(inside, row * width + column, 0)[:, :, 0]
-        return jnp.where(inside, weight * jax.vmap(jax.vmap(lambda p, i: p[:, i]))(planes, at), 0)
+        return jnp.where(inside, jax.vmap(jax.vmap(lambda p, i: p[:, i]))(planes, at), 0)
 
-    samples = sum(itertools.starmap(neighbour, itertools.product((0, 1), (0, 1))), jnp.zeros((), x.dtype))
+    # Subtracting neighbours before the channels are summed keeps the offsets' gradient accurate.
+    upper, lower = (a + dx * (b - a) for a, b in ((neighbour(i, 0), neighbour(i, 1)) for i in (0, 1)))
+    samples = upper + dy * (lower - upper)
     return lax.collapse(samples * fields[2] if modulated else samples, 1, 3)
 
 
