@@ -1,8 +1,9 @@
 """Holding a fused op to a formula in plain torch."""
 
 import torch
-from parity import check
 from torch.utils._pytree import tree_leaves
+
+from parity import check
 
 
 def against(op, formula, *args, **options):

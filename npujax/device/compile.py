@@ -65,7 +65,7 @@ class _Replay:
                 return private.tensor_on(storages[output.source], *output.geometry, output.offset)
             base = args[output.source]
             return private.tensor_on(
-                base.untyped_storage(), *output.geometry, base.storage_offset() + output.offset
+                base.untyped_storage(), *output.geometry, int(base.storage_offset()) + output.offset
             )
 
         return [build(output) for output in self.outputs]
@@ -103,7 +103,10 @@ def _trace(module: GraphModule, args: Sequence[Any], operands: list[Value]) -> _
                 raise ValueNeeded
             if owner is None:
                 return _View(
-                    False, fresh.setdefault(storage_of(x), len(fresh)), geometry_of(x), x.storage_offset()
+                    False,
+                    fresh.setdefault(storage_of(x), len(fresh)),
+                    geometry_of(x),
+                    int(x.storage_offset()),
                 )
             if (
                 args[owner].is_cpu
@@ -111,7 +114,7 @@ def _trace(module: GraphModule, args: Sequence[Any], operands: list[Value]) -> _
                 or x.dtype != args[owner].dtype
             ):
                 raise ValueNeeded
-            return _View(True, owner, geometry_of(x), x.storage_offset())
+            return _View(True, owner, geometry_of(x), int(x.storage_offset()))
 
         outputs.extend(map(describe, results))
         mutated.extend(i for i, x in given.items() if storage_of(x).value is not before[i])

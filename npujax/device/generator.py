@@ -61,7 +61,7 @@ class Generator(torch._C.Generator):
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self._index,), self.get_state()
 
-    def __setstate__(self, state: torch.Tensor) -> None:
+    def __setstate__(self, state: torch.Tensor) -> None:  # type: ignore[override]
         self.set_state(state)
 
 

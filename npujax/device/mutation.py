@@ -26,7 +26,7 @@ _TRUTHS = ("aten::all", "aten::any")
 
 def resize(tensor: Tensor, geometry: Geometry) -> None:
     """Give a tensor new sizes and strides. Its storage grows if it has to, and keeps its content."""
-    storage, untyped, offset = storage_of(tensor), tensor.untyped_storage(), tensor.storage_offset()
+    storage, untyped, offset = storage_of(tensor), tensor.untyped_storage(), int(tensor.storage_offset())
     needed = extent(geometry) and offset * tensor.itemsize + extent(geometry)
     nbytes = max(needed, storage.nbytes)
     if fills(geometry, nbytes):

@@ -8,7 +8,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 Patch = Callable[..., Any]
 
@@ -70,4 +70,4 @@ class _Builtin:
         return repr(self._original)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (torch._C._VariableFunctionsClass, self.__name__)
+        return getattr, (torch._C._VariableFunctionsClass, self.__name__)  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 without_autocast = torch._C._DisableAutocast
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 op_names = torch._C._dispatch_get_all_op_names
-storage_at = torch._C._construct_storage_from_data_pointer
+storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
 _blank_tensor = torch._C._acc.create_empty_tensor
 
 

@@ -88,10 +88,8 @@ def operator(op: OpOverload | str) -> Operator | None:
     arguments = op._schema.arguments
     uses = {a.name: _use(a.name, str(a.type), lowering) for a in arguments}
     positional = tuple(a.name for a in arguments if not a.kwarg_only)
-    # An op's default overload has no suffix in torch's name, where the registry's packets have none either.
-    name = (
-        op.name() if lowering is None or op.name() + ".default" not in LOWERINGS else op.name() + ".default"
-    )
+    # torch gives a default overload no suffix, but in the registry a bare name stands for all overloads.
+    name = f"{op.name()}.default" if f"{op.name()}.default" in LOWERINGS else op.name()
     return Operator(name, op, lowering, uses, positional, schema.defaults(op))
 
 
@@ -102,7 +100,7 @@ def mixed_devices(op: str, name: str, tensor: Tensor) -> RuntimeError:
     )
 
 
-def _describe(op: Operator, name: str, x: Any, operands: list[Value]) -> Hashable:
+def _describe(op: Operator, name: str, x: Any, operands: list[Value]) -> Any:
     use = op.uses[name]
     if isinstance(x, Tensor):
         geometry = (x.dtype, x.shape, x.stride())

@@ -186,7 +186,7 @@ def _resolve_bits(tensor: Tensor, value: Value) -> Value:
 
 
 def read_from(storage: Storage, tensor: Tensor, geometry: Geometry) -> Value:
-    value = _view(storage.current(), storage.geometry, geometry, tensor.storage_offset())
+    value = _view(storage.current(), storage.geometry, geometry, int(tensor.storage_offset()))
     return _resolve_bits(tensor, value) if tensor.is_conj() or tensor.is_neg() else value
 
 
@@ -199,7 +199,7 @@ def write(tensor: Tensor, value: Value) -> None:
     geometry: Geometry = (tensor.dtype, tensor.shape, tensor.stride())
     if 0 in geometry[1]:
         return
-    storage, offset = storage_of(tensor), tensor.storage_offset()
+    storage, offset = storage_of(tensor), int(tensor.storage_offset())
     held, layout = storage.geometry, storage.format if storage.format in INTERNAL else None
     value = storage.guarded(_resolve_bits(tensor, with_dtype(value, tensor.dtype)), geometry, offset)
     if geometry == held or fills(geometry, storage.nbytes):

@@ -64,7 +64,7 @@ def check_rank(name: str, link: Link, rank: int) -> None:
 
 # Reductions.
 
-_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[call-overload]
 _CARRIERS = {
     **dict.fromkeys((torch.bool, torch.int16, torch.uint16), torch.int32),
     **dict.fromkeys((torch.uint32, torch.uint64), torch.int64),

@@ -69,7 +69,7 @@ def cancel_packing(graph: Graph) -> Graph:
 
 def keep_packed(graph: Graph) -> Graph:
     """Run a pointwise op on packed data where that saves work, by moving the unpack behind it."""
-    repacked = set()  # The values that reach a pack through pointwise ops alone.
+    repacked: set[int] = set()  # The values that reach a pack through pointwise ops alone.
     verdicts = []
     for op, args, results in reversed(list(graph.numbered())):
         verdicts.append(op.pointwise and not repacked.isdisjoint(results))

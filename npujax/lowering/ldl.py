@@ -78,7 +78,7 @@ def _factor(a: Array, hermitian: bool) -> tuple[Array, Array, Array]:
 
     whole = jnp.tril(a) + _mirror(jnp.tril(a, -1), hermitian)
     whole = (whole + _mirror(whole, hermitian)) / 2 if hermitian else whole  # Makes the diagonal real.
-    start = (jnp.int32(0), whole, jnp.zeros_like(a), jnp.zeros(n, jnp.int32), jnp.int32(0))
+    start: tuple[Array, ...] = (jnp.int32(0), whole, jnp.zeros_like(a), jnp.zeros(n, jnp.int32), jnp.int32(0))
     _, _, ld, pivots, info = lax.while_loop(lambda state: state[0] < n, eliminate, start)
     return jnp.tril(ld), pivots, info
 

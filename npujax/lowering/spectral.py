@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +15,7 @@ from npujax.lowering.registry import lowering
 from npujax.lowering.solvers import is_vector
 
 
-def _if_finite(decompose: Callable[[Array], Sequence[Array]], a: Array) -> list[Array]:
+def _if_finite(decompose: Callable[[Array], Any], a: Array) -> list[Array]:
     """All NaN for a matrix that is not finite, on which an iterative solver might never stop."""
     finite = jnp.isfinite(a).all((-2, -1))
 

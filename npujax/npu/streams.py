@@ -11,7 +11,7 @@ import torch
 
 from npujax.npu import devices, graphs
 
-_NPU = int(torch._C._autograd.DeviceType.PrivateUse1)
+_NPU = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
 _ids = itertools.count(1)
 
 

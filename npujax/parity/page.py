@@ -108,7 +108,7 @@ def _op(row: Row) -> str:
 
 
 def _ops(run: Run) -> str:
-    heads = (
+    heads: tuple[str, ...] = (
         "#",
         "op",
         "status",
@@ -128,7 +128,11 @@ def _ops(run: Run) -> str:
 
 def _checks(title: str, checks: list[Check]) -> str:
     def line(i: int, c: Check) -> str:
-        graph = [] if c.limit is None else [_number(c.graph and c.graph.l2, ".1e"), _number(c.limit, ".1e")]
+        graph = (
+            []
+            if c.limit is None
+            else [_number(c.graph.l2 if c.graph else None, ".1e"), _number(c.limit, ".1e")]
+        )
         cells = [_number(i, "d"), _word(c.name), _number(c.eager.l2, ".1e"), *graph, *_measures(c.eager)]
         return f"<tr>{''.join(cells)}</tr>"
 

@@ -2,6 +2,7 @@ import re
 import textwrap
 
 import pytest
+
 from processes import python
 
 SUITE = """

@@ -59,23 +59,25 @@ def eig(results, sample):
     return layout(results), eigvals(values, sample), vectors.norm(dim=-2), residual
 
 
-def topk(results, sample):
+def selection(dim_position):
     """Which of several equal elements is picked is left open, so the indices are checked against the input."""
-    dim = sample.args[1] if len(sample.args) > 1 else -1
-    return layout(results), results[0], sample.input.detach().gather(dim, results[1])
 
+    def canonical(results, sample):
+        x, (values, indices) = torch.atleast_1d(sample.input.detach()), results
+        dim = sample.args[dim_position] if len(sample.args) > dim_position else -1
+        return (
+            layout(results),
+            values,
+            x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim)),
+        )
 
-def kthvalue(results, sample):
-    values, indices = results
-    x = torch.atleast_1d(sample.input.detach())
-    dim = sample.args[1] if len(sample.args) > 1 else -1
-    picked = x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
-    return layout(results), values, picked
+    return canonical
 
 
 CANONICAL = {
-    "kthvalue": kthvalue,
-    "topk": topk,
+    "kthvalue": selection(1),
+    "mode": selection(0),
+    "topk": selection(1),
     "svd": svd,
     "linalg.svd": linalg_svd,
     "svd_lowrank": svd_lowrank,

@@ -6,12 +6,12 @@ import warnings
 from pathlib import Path
 
 import torch
-from parity import assert_close, gradients, to_cpu
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import npujax
 from conformance.gauge import CANONICAL, UNSPECIFIED
+from parity import assert_close, gradients, to_cpu
 
 DTYPES = ("float32", "int64", "bool", "float16", "bfloat16")
 CHECKS = (*DTYPES, "grad", "errors")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch_npu
+
 from parity import assert_close
 from processes import run
 

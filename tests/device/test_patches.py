@@ -1,6 +1,7 @@
 """Each of these crashed or broke the process before its patch, so each runs in a process of its own."""
 
 import pytest
+
 from processes import run
 
 CRASHES = {

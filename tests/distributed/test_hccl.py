@@ -1,10 +1,11 @@
 """One launch, and what needs no second process. `tests/slow/test_distributed.py` has the rest."""
 
-import processes
 import pytest
 import torch
 import torch.distributed as dist
 from distributed.launching import WORKER, launch, torchrun
+
+import processes
 
 
 def test_two_ranks():

@@ -1,8 +1,8 @@
 import pytest
-from processes import python, run
 
 import npujax
 from npujax import cli
+from processes import python, run
 
 
 @pytest.mark.parametrize("imports", ["torch", "torch_npu, torch", "npujax, torch"])

@@ -2,12 +2,12 @@ import copy
 
 import pytest
 import torch
-from parity import assert_close, check
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from npujax.lowering import attention as lowering
+from parity import assert_close, check
 
 BLIND_ROW = torch.ones(5, 6, dtype=torch.bool).tril(-1)
 PADDING = torch.arange(5) >= torch.tensor([[5], [3]])

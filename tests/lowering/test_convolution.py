@@ -1,9 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_close, check
 
 import npujax
+from parity import assert_close, check
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.usefixtures("ideal")

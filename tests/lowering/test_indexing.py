@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import check
 
 import npujax
+from parity import check
 
 aten = torch.ops.aten
 X = torch.arange(24.0).reshape(2, 3, 4).sin()

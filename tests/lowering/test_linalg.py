@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from parity import assert_close, check
 from torch import linalg
 
 import npujax
+from parity import assert_close, check
 
 SINGULAR = torch.tensor([[1.0, 2.0], [2.0, 4.0]])
 NAN = torch.full((3, 3), torch.nan)

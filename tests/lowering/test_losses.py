@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_close, check
 from torch import tensor
 
 import npujax
+from parity import assert_close, check
 
 
 @pytest.mark.parametrize("shape", [(), (4,), (2, 3, 2)])

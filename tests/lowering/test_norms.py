@@ -1,7 +1,8 @@
 import pytest
 import torch
-from parity import assert_close, check
 from torch.nn import functional
+
+from parity import assert_close, check
 
 
 @pytest.mark.parametrize("training", [True, False])

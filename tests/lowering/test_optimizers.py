@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
-from parity import check
 from torch import optim
 
 import npujax
+from parity import check
 
 
 @pytest.mark.parametrize(

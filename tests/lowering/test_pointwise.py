@@ -4,10 +4,10 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_close, check
 from scipy import special
 
 import npujax
+from parity import assert_close, check
 
 aten = torch.ops.aten
 EDGES = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1, -1, 2, -3, 0.1, -12.5, 200, 190.5])

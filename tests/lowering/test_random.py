@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from parity import assert_close
 from scipy import stats
 from torch.nn import functional
 
 import npujax
+from parity import assert_close
 
 N = 20_000
 

@@ -2,10 +2,11 @@ import copy
 
 import pytest
 import torch
-from parity import check, gradients
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import rnn
+
+from parity import check, gradients
 
 
 def check_module(module, call, x):

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from parity import assert_close, check
 from torch import tensor
 
 from npujax.lowering import distances
+from parity import assert_close, check
 
 NAN, INF = math.nan, math.inf
 AWKWARD = tensor([1.0, -NAN, -0.0, INF, 0.0, NAN, -INF, 1.0, -2.0, 1e-42, -1e-42])

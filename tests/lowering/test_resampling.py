@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+
 from parity import check
 
 pytestmark = pytest.mark.usefixtures("ideal")

@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_close
 from torch import nn
+
+from parity import assert_close
 
 HALF, FLOAT = torch.float16, torch.float32
 CASES = {

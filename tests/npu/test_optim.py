@@ -3,6 +3,7 @@ import inspect
 import pytest
 import torch
 import torch_npu
+
 from parity import assert_close
 
 STOCK = [

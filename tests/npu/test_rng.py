@@ -4,8 +4,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from parity import assert_close
 from torch.utils.checkpoint import checkpoint
+
+from parity import assert_close
 
 
 def draw(generator=None):

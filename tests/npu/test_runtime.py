@@ -8,11 +8,11 @@ import time
 import pytest
 import torch
 import torch_npu
-from parity import assert_close
 
 import npujax
 from npujax.npu import hardware
 from npujax.runtime.compiler import Program
+from parity import assert_close
 
 
 def test_the_accelerator_api_agrees_with_torch_npu():

@@ -4,8 +4,9 @@ import pickle
 import pytest
 import torch
 import torch_npu  # noqa: F401
-from parity import assert_close
 from torch import nn
+
+from parity import assert_close
 
 
 def reloaded(obj, **options):

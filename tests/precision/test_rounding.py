@@ -1,8 +1,8 @@
 import pytest
 import torch
-from parity import assert_close, check
 
 import npujax
+from parity import assert_close, check
 
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 

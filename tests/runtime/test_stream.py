@@ -4,12 +4,12 @@ import threading
 import jax
 import pytest
 import torch
-from parity import check
-from processes import run
 
 import npujax
 from npujax.runtime import programs
 from npujax.runtime import stream as runtime
+from parity import check
+from processes import run
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+
 from parity import assert_close
 from processes import run
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
 from processes import python, run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

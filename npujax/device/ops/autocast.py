@@ -37,7 +37,7 @@ WHOLE_LAYERS = "lstm.input lstm.data gru.input gru.data"
 """Single kernels on Ascend, and in no list. They may get half inputs from the layer before, so they promote."""
 
 _KEY = "AutocastPrivateUse1"
-_AUTOCAST = torch._C.DispatchKeySet(private.Key.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(private.Key.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def _is_eligible(x: Any) -> bool:

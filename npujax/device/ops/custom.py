@@ -117,9 +117,11 @@ def _define_mutating(schema: str, pure: OpOverload, differentiable: bool) -> Non
     op = _define(schema)
     bind, defaults, returns = Binder(op), Binder(pure).defaults, op._schema.returns
     written = [a for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    by_alias = {frozenset(a.alias_info.before_set): a.name for a in written}
+    by_alias = {frozenset(a.alias_info.before_set): a.name for a in written if a.alias_info}
     a_list = by_alias.get(frozenset())  # torch does not show the alias of a list's items.
-    sources = [r.alias_info and by_alias.get(frozenset(r.alias_info.before_set), a_list) for r in returns]
+    sources = [
+        by_alias.get(frozenset(r.alias_info.before_set), a_list) if r.alias_info else None for r in returns
+    ]
 
     @private.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:

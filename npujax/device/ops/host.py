@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 from npujax.device import infer, pinned
 from npujax.device.memory import Memory

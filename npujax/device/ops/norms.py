@@ -71,15 +71,15 @@ def batch_norm_untracked(op: OpOverload, x: Tensor, weight: Any, bias: Any, *opt
 
 @handler("_native_batch_norm_legit_no_training")
 def batch_norm_inference(op: OpOverload, *args: Any) -> Any:
-    *tensors, momentum, eps = args
-    return batch_norm(op, *(*tensors, False, momentum, eps))
+    x, weight, bias, mean, var, momentum, eps = args
+    return batch_norm(op, x, weight, bias, mean, var, False, momentum, eps)
 
 
 @handler("_batch_norm_with_update", "_batch_norm_no_update")
 def batch_norm_with_reserve(op: OpOverload, *args: Any) -> Any:
-    *tensors, momentum, eps = args
-    results = batch_norm(op, *(*tensors, op._schema.is_mutable, momentum, eps))
-    return *results, tensors[0].new_empty(0, dtype=torch.uint8)
+    x, weight, bias, mean, var, momentum, eps = args
+    results = batch_norm(op, x, weight, bias, mean, var, op._schema.is_mutable, momentum, eps)
+    return *results, x.new_empty(0, dtype=torch.uint8)
 
 
 @handler("_native_batch_norm_legit.out", "_batch_norm_with_update.out")

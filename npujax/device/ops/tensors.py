@@ -138,7 +138,7 @@ def set_tensor(op: OpOverload, self: Tensor, source: Tensor) -> Tensor:
     if self.device != source.device:
         raise RuntimeError(f"{op.name()}: cannot set a tensor on {self.device} to one on {source.device}")
     return set_storage(
-        op, self, source.untyped_storage(), source.storage_offset(), source.shape, source.stride()
+        op, self, source.untyped_storage(), int(source.storage_offset()), source.shape, source.stride()
     )
 
 

@@ -36,6 +36,7 @@ def from_layout(name: str, x: Array, layout: str, heads: int | None) -> Array:
         expect(
             heads and x.shape[-1] % heads == 0, f"{name} of size {x.shape} does not split into {heads} heads"
         )
+        assert heads
         x = x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
     axes = _axes(layout)
     x, axes = (x, axes) if "B" in axes else (x[None], f"B{axes}")

@@ -60,13 +60,14 @@ class TestCase(expecttest.TestCase):
         self,
         x: Any,
         y: Any,
-        prec: float | str | None = None,
+        prec: Any = None,
         message: str = "",
         allow_inf: bool = False,
         exact_dtype: bool | None = None,
     ) -> None:
         if isinstance(prec, str):
-            prec, message = None, prec
+            message = prec
+            prec = self.precision
         exact = self.exact_dtype if exact_dtype is None else exact_dtype
         self._expect_no(
             absolute_gap(x, y, self.precision if prec is None else prec, allow_inf, exact), message
@@ -84,10 +85,11 @@ class TestCase(expecttest.TestCase):
         self.assertEqual(x, y, 10**-places if places else delta, msg or "", bool(allow_inf))
 
     def assertNotEqual(  # type: ignore[override]
-        self, x: Any, y: Any, prec: float | str | None = None, message: str = ""
+        self, x: Any, y: Any, prec: Any = None, message: str = ""
     ) -> None:
         if isinstance(prec, str):
-            prec, message = None, prec
+            message = prec
+            prec = self.precision
         prec = self.precision if prec is None else prec
         if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
             self.assertGreater(x.numel(), 0, message)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu as ops
 from formula import against
+
 from parity import assert_close
 
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 import torch_npu
 from attention_formula import attention, by_sequence, causal, scores_of, triangle
-from parity import assert_close, check, gradients
 
 import npujax
 from npujax.lowering.ascend import attending
+from parity import assert_close, check, gradients
 
 LAYOUTS = {
     "BNSD": lambda x: x,

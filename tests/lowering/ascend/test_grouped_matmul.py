@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 import torch_npu
 from formula import against, by_rows, int4, int8, integers
-from parity import assert_close
 
 import npujax
+from parity import assert_close
 
 SIZES = [19, 0, 1, 12]
 ROWS = sum(SIZES)

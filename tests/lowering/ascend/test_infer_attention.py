@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch_npu
 from attention_formula import attention, by_sequence, causal, scores_of, triangle
-from parity import assert_close
 from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
+
+from parity import assert_close
 
 TABLE = torch.tensor([[3, 1, -1], [0, 4, 2]], dtype=torch.int32)
 LENGTHS = [6, 9]

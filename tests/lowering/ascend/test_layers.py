@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch_npu
-from parity import assert_close, check
 from torch.nn import functional as F
+
+from parity import assert_close, check
 
 
 def either(fused, formula):

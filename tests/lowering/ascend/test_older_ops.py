@@ -3,8 +3,9 @@ import torch
 import torch.nn.functional as F
 import torch_npu as ops
 from formula import against
-from parity import assert_close
 from torch_npu.contrib.module import DropoutWithByteMask, NpuDropPath
+
+from parity import assert_close
 
 
 def test_rearranging():

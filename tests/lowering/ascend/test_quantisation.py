@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch_npu as ops
 from formula import against, by_rows, int4, int8, integers
+
 from parity import assert_close
 
 

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 import torch_npu as ops
 from formula import against, by_rows, int8
+
 from parity import assert_close
 
 EXPERTS = torch.tensor([[3, 1], [1, 0], [3, 2], [1, 3], [0, 1]], dtype=torch.int32)
