@@ -22,6 +22,8 @@ Body = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _ACCUMULATE_IN_OUT = ("sum", "nansum", "prod", "cumsum", "cumprod", "mean")
 """Ops for which the dtype of `out` is the default of `dtype=`."""
+_RANGES = ("arange", "range", "linspace", "logspace")
+"""Ops that fill an `out` of any shape, if it has the right number of elements."""
 _FILLS = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_")
 """The in-place ops that torch allows on an expanded tensor."""
 
@@ -109,6 +111,8 @@ def _out(op: OpOverload, functional: OpOverload) -> Body:
             if typed_by_out and kwargs.get("dtype") is None:
                 kwargs["dtype"] = targets[0].dtype
             results = compute(args, kwargs)
+            if base in _RANGES and (results := as_tensors(results)).numel() == targets[0].numel():
+                results = results.view(targets[0].shape)
             results = results if type(results) in (tuple, list) else [results]
             mutation.store(
                 name, targets, results, resizing=True, before_write=functools.partial(prepare, inputs)

@@ -108,7 +108,7 @@ class Call:
 
     def on_cpu(self, values: Sequence[Tensor], *, widen: bool = True) -> list[Tensor]:
         """What torch's CPU kernel writes, given these stand-ins for `tensors`."""
-        if self.op.namespace in ("npu", "npujax") or self.name in _PRIVATE_SCRATCH:
+        if self.op.namespace in ("npu", "atb", "npujax") or self.name in _PRIVATE_SCRATCH:
             raise NotImplementedError(self.name)
         return self._again(values, lambda x: _for_cpu(_wide(x) if widen else x))
 

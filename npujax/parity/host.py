@@ -28,7 +28,7 @@ def _for_host(x: Any) -> Any:
 def _fused_overload(func: Any) -> OpOverload | None:
     if isinstance(func, OpOverloadPacket):
         func = getattr(func, func.overloads()[0])
-    return func if isinstance(func, OpOverload) and func.namespace == "npu" else None
+    return func if isinstance(func, OpOverload) and func.namespace in ("npu", "atb") else None
 
 
 def _on_device(func: Any, overload: OpOverload, args: Any, kwargs: Any) -> Any:

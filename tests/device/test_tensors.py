@@ -55,6 +55,10 @@ def test_out_is_resized_and_cast(mode):
     assert out.tolist() == [0, 2, 4]
 
 
+def test_ranges_fill_an_out_of_any_shape():
+    check(lambda x: (torch.linspace(0, 3, 4, out=x[:, 1:]), x), torch.zeros(2, 3))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
