@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import timeit
 from collections import OrderedDict
 
 import torch
@@ -29,6 +31,23 @@ def main() -> int:
         return _show()
 
 
+def _race(model: nn.Module, images: Tensor) -> None:
+    """The error of each side against fp32 on the CPU, and the best of its warm times."""
+    on_cpu, cpu_images = copy.deepcopy(model).cpu(), images.cpu()
+    exact = copy.deepcopy(on_cpu).float()(cpu_images.float())
+
+    def row(side: str, module: nn.Module, x: Tensor) -> None:
+        error = (module(x).cpu().float() - exact).abs().max().item()
+        seconds = min(timeit.repeat(lambda: module(x).cpu(), number=1, repeat=10))
+        print(f"{side:<10}{error:>12.1e}{seconds * 1e3:>10.2f}")
+
+    print(f"{'':<10}{'max error':>12}{'warm ms':>10}")
+    row("torch CPU", on_cpu, cpu_images)
+    for mode in ("eager", "graph"):
+        with npujax.configure(mode=mode):
+            row(f"npu {mode}", model, images)
+
+
 def _show() -> int:
     torch.manual_seed(0)
     model = Network().half().to("npu")
@@ -38,10 +57,13 @@ def _show() -> int:
         stored = list(npujax.physical(tensor).shape)
         print(f"The {name}, {list(tensor.shape)}, is stored in {format_} as {stored}.")
 
-    print("\n1. npujax.compare(model, images) runs it on torch CPU, npu eager and npu graph.\n")
+    print("\n1. The network in fp16, against fp32 on the CPU.\n")
+    _race(model, images)
+
+    print("\n2. npujax.compare(model, images) checks each op of it.\n")
     print(healthy := npujax.compare(model, images))
 
-    print("\n2. The same, with weights that are 1,000 times as large.\n")
+    print("\n3. The same, with weights that are 1,000 times as large.\n")
     for parameter in model.parameters():
         parameter.mul_(1000)
     print((broken := npujax.compare(model, images)).verdict)
