@@ -26,6 +26,9 @@ _blank_tensor = torch._C._acc.create_empty_tensor
 
 def register_backend(name: str, module: Any, guard: Any) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module, None, guard)
+    torch.utils.generate_methods_for_privateuse1_backend(
+        for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
+    )
 
 
 def backend_name() -> str:
