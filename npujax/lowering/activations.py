@@ -155,9 +155,10 @@ def hardtanh_backward(grad: Array, x: Array, low: Array, high: Array) -> Array:
 
 
 @pointwise("hardsigmoid")
-@on_floats
+@on_reals
 def hardsigmoid(x: Array) -> Array:
-    return jnp.clip(x + 3, 0, 6) / 6
+    """Ascend takes integers too, and truncates the result."""
+    return (jnp.clip(x, -3, 3) + 3) / 6
 
 
 @pointwise("hardsigmoid_backward")

@@ -52,7 +52,7 @@ def _split_axes(name: str, x: Array, shape: Axes, **parameters: Array | None) ->
     if x.shape[-len(shape) :] != shape:
         raise RuntimeError(
             f"{name}: Given normalized_shape={list(shape)}, expected input with shape "
-            f"[*, {', '.join(map(str, shape))}], but got input of size {list(x.shape)}"
+            f"[*, {', '.join(map(str, shape))}], but got input of size{list(x.shape)}"
         )
     require_floating(name, x)
     axes = tuple(range(x.ndim))

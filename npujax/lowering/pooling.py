@@ -65,13 +65,13 @@ def _adaptive(sizes: Ints, counts: Ints) -> list[Windows]:
 
 
 def _check_planes(op: str, x: Array, rank: int, size: Ints) -> None:
-    if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank:]:
-        raise RuntimeError(
-            f"{op}{rank}d: expected a {rank + 1}-D or {rank + 2}-D input with non-empty planes, but got size "
-            f"{list(x.shape)}"
-        )
+    name, shape = f"{op}{rank}d()", list(x.shape)
+    if x.ndim not in (rank + 1, rank + 2):
+        raise RuntimeError(f"{name}: Expected {rank + 1}D or {rank + 2}D tensor, but got {shape}")
+    if 0 in shape[-rank:]:
+        raise RuntimeError(f"{name}: Expected input to have non-zero size for non-batch dimensions: {shape}")
     if len(size) != rank or min(size) < 0:
-        raise RuntimeError(f"{op}{rank}d: output_size must be {rank} sizes, but got {list(size)}")
+        raise RuntimeError(f"{name}: output_size must be {rank} sizes, but got {list(size)}")
 
 
 # Averages

@@ -73,3 +73,14 @@ def test_inputs_and_decorators():
     assert Suite().test_x_float16_3() == ("npu", torch.half, 3) and not hasattr(Suite, "test_x")
     with pytest.raises(unittest.SkipTest):
         common_utils.SupportedDevices(["Ascend950"])(print)()
+
+
+@pytest.mark.parametrize(("chip", "skipped"), [("Ascend910B", 0), ("Ascend950", 1)])
+def test_a_whole_class_can_be_for_some_chips_only(chip, skipped):
+    @common_utils.SupportedDevices([chip])
+    class Suite(testcase.TestCase):
+        def test_x(self):
+            self.assertEqual(1, 1)
+
+    result = Suite("test_x").run(unittest.TestResult())
+    assert result.wasSuccessful() and (result.testsRun, len(result.skipped)) == (1, skipped)

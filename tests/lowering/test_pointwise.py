@@ -226,3 +226,9 @@ def test_foreach():
         return xs, ys, torch._foreach_pow(zs, 1.5), torch._foreach_norm(zs), torch._foreach_max(zs)
 
     check(fn, [torch.randn(3), torch.randn(2, 2)], [torch.rand(3) + 1, torch.rand(2, 2) + 1])
+
+
+def test_hardsigmoid_truncates_integers_as_ascend_does():
+    x = torch.tensor([-9, 0, 2, 3, 2**31 - 1], dtype=torch.int32).npu()
+    y = torch.nn.functional.hardsigmoid(x)
+    assert (y.dtype, y.tolist()) == (torch.int32, [0, 0, 0, 1, 1])

@@ -110,3 +110,9 @@ def test_deprecated_aminmax():
 def test_errors(fn, error, device):
     with pytest.raises(error):
         fn(tensor([1.0, 2.0, 3.0], device=device)).cpu()
+
+
+def test_histc_rejects_an_infinite_range_at_the_call():
+    with pytest.raises(RuntimeError, match=r"range of \[1.0, inf\] is not finite"):
+        tensor([1, torch.inf]).npu().histc()
+    assert tensor([1.0, 2.0, 1.0]).npu().histc(4, 5, 5).tolist() == [2, 0, 0, 1]

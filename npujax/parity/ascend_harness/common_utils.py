@@ -84,9 +84,13 @@ def check_operators_in_prof(
 
 
 def _skip_unless(condition: Callable[[], bool], reason: str) -> Decorator:
-    """Decides when the test is called, not when it is defined."""
+    """For a test or a whole class. Decides when the test is called, not when it is defined."""
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
+        if isinstance(fn, type) and issubclass(fn, unittest.TestCase):
+            fn.setUp = decorate(fn.setUp)  # type: ignore[method-assign]
+            return fn
+
         @functools.wraps(fn)
         def gated(*args: Any, **kwargs: Any) -> Any:
             if not condition():
