@@ -14,6 +14,7 @@ from jax import Array
 from npujax.graph import Op, Type, substitute
 from npujax.lowering import checks, registry, splitmix
 from npujax.lowering.primitives import cast
+from npujax.lowering.summation import summing_by_axis
 
 
 @contextlib.contextmanager
@@ -71,7 +72,8 @@ class Kernel:
 
         self.apply = jax.jit(body, inline=True)
         with tracing():
-            self.apply.eval_shape(*_abstract(op.operands))
+            if split := summing_by_axis(self.apply.trace(*_abstract(op.operands))):
+                self.apply = jax.jit(split, inline=True)
 
 
 def kernel(op: Op) -> Kernel:

@@ -14,7 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
+
+from npujax.lowering import jaxprs
 
 _ELEMENTWISE = frozenset(
     "abs add add_any and bitcast_convert_type clamp convert_element_type div eq erf exp expm1 ge gt integer_pow "  # noqa: SIM905
@@ -22,7 +23,6 @@ _ELEMENTWISE = frozenset(
     "shift_right_logical sign sqrt square stop_gradient sub tanh".split()
 )
 _REDUCTIONS = frozenset(("reduce_sum", "reduce_max", "reduce_min", "reduce_or", "reduce_and"))
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 class _Deferred:
@@ -41,20 +41,13 @@ class _Deferred:
         return self.array if self.is_plain else lax.transpose(self.array, self.order)
 
 
-def _evaluate(equation: Any, arrays: list[Any]) -> list[Array]:
-    """Through JAX's own evaluator, which knows how to bind the primitives that hold programs."""
-    variables = [core.Var(atom.aval) for atom in equation.invars]
-    info = core.DebugInfo("op", equation.primitive.name, None, None)
-    alone = core.Jaxpr([], variables, equation.outvars, [equation.replace(invars=variables)], debug_info=info)
-    return jax.core.eval_jaxpr(alone, [], *arrays)
-
-
 def _step(equation: Any, operands: list[_Deferred]) -> list[_Deferred]:
     name, params, primitive = equation.primitive.name, equation.params, equation.primitive
     if name == "transpose":
         return [operands[0].transposed(params["permutation"])]
-    if name in _CALLS:
-        return _run(params[_CALLS[name]], operands)
+    if name == "optimization_barrier":
+        arrays = lax.optimization_barrier([x.array for x in operands])
+        return [_Deferred(array, x.order) for array, x in zip(arrays, operands)]
     order = next((x.order for x in operands if not x.is_plain), None)
     if order is not None:
         if name in _REDUCTIONS:
@@ -68,26 +61,14 @@ def _step(equation: Any, operands: list[_Deferred]) -> list[_Deferred]:
             arrays = [(x.transposed(back) if x.order else x).done for x in operands]
             moved = {"dimension": order[params["dimension"]]} if name == "concatenate" else {}
             return [_Deferred(primitive.bind(*arrays, **params | moved), order)]
-    return list(map(_Deferred, _evaluate(equation, [x.done for x in operands])))
-
-
-def _run(closed: core.ClosedJaxpr, inputs: Sequence[_Deferred]) -> list[_Deferred]:
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Deferred, closed.consts), *inputs]))
-
-    def read(variables: Sequence[Any]) -> list[_Deferred]:
-        return [_Deferred(v.val) if isinstance(v, core.Literal) else known[v] for v in variables]
-
-    for equation in jaxpr.eqns:
-        known.update(zip(equation.outvars, _step(equation, read(equation.invars))))
-    return read(jaxpr.outvars)
+    return list(map(_Deferred, jaxprs.evaluate(equation, [x.done for x in operands])))
 
 
 def deferring_transposes(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def program(*inputs: Array) -> Any:
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*inputs)
-        outputs = _run(closed, list(map(_Deferred, inputs)))
+        outputs = jaxprs.interpret(closed, list(map(_Deferred, inputs)), _step, _Deferred)
         return jax.tree.unflatten(jax.tree.structure(shapes), [x.done for x in outputs])
 
     return program

@@ -1,0 +1,53 @@
+"""Walking a traced JAX function one primitive at a time, for rewrites that lowerings need not know about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend import core
+
+T = TypeVar("T")
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def equations(closed: core.ClosedJaxpr) -> Iterator[Any]:
+    """With calls opened up. Loops and branches stay shut."""
+    for equation in closed.jaxpr.eqns:
+        callee = _CALLS.get(equation.primitive.name)
+        yield from equations(equation.params[callee]) if callee else [equation]
+
+
+def evaluate(equation: Any, arrays: Sequence[Any]) -> list[Array]:
+    """Through JAX's own evaluator, which knows how to bind the primitives that hold programs."""
+    variables = [core.Var(atom.aval) for atom in equation.invars]
+    info = core.DebugInfo("op", equation.primitive.name, None, None)
+    alone = core.Jaxpr([], variables, equation.outvars, [equation.replace(invars=variables)], debug_info=info)
+    return jax.core.eval_jaxpr(alone, [], *arrays)
+
+
+def interpret(
+    closed: core.ClosedJaxpr,
+    inputs: Sequence[T],
+    step: Callable[[Any, list[T]], list[T]],
+    constant: Callable[[Any], T],
+) -> list[T]:
+    """Call `step` on each of `equations`, with its operands."""
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, closed.consts), *inputs]))
+
+    def read(variables: Sequence[Any]) -> list[T]:
+        return [constant(v.val) if isinstance(v, core.Literal) else known[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        operands, callee = read(equation.invars), _CALLS.get(equation.primitive.name)
+        results = (
+            interpret(equation.params[callee], operands, step, constant)
+            if callee
+            else step(equation, operands)
+        )
+        known.update(zip(equation.outvars, results))
+    return read(jaxpr.outvars)

@@ -1,0 +1,47 @@
+"""Sums over several axes, taken one axis at a time.
+
+XLA's CPU back end adds up to 32 elements along every summed axis in one running total. Over four axes that is a
+million in a row, and the sum of 32⁴ tenths is 1% off. Axis by axis it is exact to 1e-6, and faster.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from npujax.lowering import jaxprs
+
+_WINDOW = 32
+_MAX_IN_A_ROW = 256
+
+
+def _is_long(equation: Any) -> bool:
+    if equation.primitive.name != "reduce_sum":
+        return False
+    x = equation.invars[0].aval
+    in_a_row = math.prod(min(x.shape[axis], _WINDOW) for axis in equation.params["axes"])
+    return in_a_row > _MAX_IN_A_ROW and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _step(equation: Any, operands: list[Array]) -> list[Array]:
+    if not _is_long(equation):
+        return jaxprs.evaluate(equation, operands)
+    (x,), axes = operands, equation.params["axes"]
+    while len(axes) > 1:
+        _, longest = max((x.shape[axis], axis) for axis in axes)
+        x = lax.optimization_barrier(lax.reduce_sum(x, (longest,)))  # Or XLA would merge the sums again.
+        axes = tuple(axis - (axis > longest) for axis in axes if axis != longest)
+    return [lax.reduce_sum(x, axes)]
+
+
+def summing_by_axis(traced: jax.stages.Traced) -> Callable[..., Any] | None:
+    """The function with its long sums split, if it has any."""
+    closed, structure = traced.jaxpr, jax.tree.structure(traced.out_info)
+    if not any(map(_is_long, jaxprs.equations(closed))):
+        return None
+    return lambda *inputs: jax.tree.unflatten(structure, jaxprs.interpret(closed, inputs, _step, lambda x: x))
