@@ -133,6 +133,7 @@ def take(x: Array, index: Array) -> Array:
 
 @lowering("npujax::one_hot", precision=Precision.EXACT, meta=False)
 def one_hot(labels: Array, classes: int) -> Array:
+    """Ascend takes int32 labels too, and answers in their dtype."""
     message = f"Class values must be non-negative and smaller than num_classes ({classes}), but got {{}}"
     require((labels >= 0) & (labels < classes), RuntimeError, message, labels)
-    return (labels[..., None] == jnp.arange(classes)).astype(jnp.int64)
+    return (labels[..., None] == jnp.arange(classes)).astype(labels.dtype)

@@ -33,7 +33,7 @@ def _reduced(losses: Array, reduction: int) -> Array:
 
 def _chained(grad: Array, slopes: Array, reduction: int) -> Array:
     """The gradient of `_reduced`, for losses with these slopes."""
-    return slopes * (grad / slopes.size if reduction == Reduction.MEAN else grad)
+    return slopes * (grad / max(slopes.size, 1) if reduction == Reduction.MEAN else grad)
 
 
 def _weighted(x: Array, weight: Array | None) -> Array:
@@ -109,7 +109,7 @@ def mse_loss(x: Array, target: Array, reduction: int) -> Array:
     return _reduced(jnp.square(x - target), reduction)
 
 
-@lowering("mse_loss_backward")
+@lowering("mse_loss_backward", meta=False)
 def mse_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> Array:
     return _chained(grad, 2 * (x - target), reduction)
 
@@ -120,7 +120,7 @@ def smooth_l1_loss(x: Array, target: Array, reduction: int, beta: float) -> Arra
     return _reduced(jnp.where(error < beta, 0.5 * error * error / beta, error - 0.5 * beta), reduction)
 
 
-@lowering("smooth_l1_loss_backward")
+@lowering("smooth_l1_loss_backward", meta=False)
 def smooth_l1_loss_backward(grad: Array, x: Array, target: Array, reduction: int, beta: float) -> Array:
     error = x - target
     return _chained(grad, jnp.where(jnp.abs(error) < beta, error / beta, jnp.sign(error)), reduction)
@@ -134,7 +134,7 @@ def huber_loss(x: Array, target: Array, reduction: int, delta: float) -> Array:
     return _reduced(jnp.where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)
 
 
-@lowering("huber_loss_backward")
+@lowering("huber_loss_backward", meta=False)
 def huber_loss_backward(grad: Array, x: Array, target: Array, reduction: int, delta: float) -> Array:
     return _chained(grad, jnp.clip(x - target, -delta, delta), reduction)
 
@@ -144,7 +144,7 @@ def soft_margin_loss(x: Array, target: Array, reduction: int) -> Array:
     return _reduced(jnp.log1p(jnp.exp(-x * target)), reduction)
 
 
-@lowering("soft_margin_loss_backward")
+@lowering("soft_margin_loss_backward", meta=False)
 def soft_margin_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> Array:
     return _chained(grad, -target * jax.nn.sigmoid(-x * target), reduction)
 

@@ -211,8 +211,15 @@ def vector_norm(x: Array, p: float | None, dims: Dims, keepdim: bool, *, out: Ty
     return p_norm(x.astype(jnp.promote_types(x.dtype, out.dtype)), p, axes(x, dims))
 
 
-@lowering("renorm", static=("p", "maxnorm"))
+@lowering("renorm", static=("p", "maxnorm"), meta=False)
 def renorm(x: Array, p: float, dim: int, maxnorm: float) -> Array:
+    """Ascend takes p=0 too, which torch's checks refuse."""
+    if x.ndim < 2:
+        raise RuntimeError(f"renorm: input needs at least 2 dimensions, got {x.ndim} dimensions")
+    if isinstance(p, complex) or isinstance(maxnorm, complex) or p < 0 or maxnorm < 0:
+        raise RuntimeError(f"renorm: p and maxnorm must be real and >= 0, but got {p} and {maxnorm}")
+    if x.dtype.kind in "biu":
+        raise RuntimeError(f"renorm: expected a floating-point or complex tensor, but got {x.dtype}")
     others = tuple(axis for axis in range(x.ndim) if axis != axis_of(x, dim))
     norm = jnp.expand_dims(p_norm(x, p, others), others)
     return x * jnp.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)

@@ -48,7 +48,9 @@ def sort(x: Array, *, dim: int, descending: bool) -> tuple[Array, Array]:
 
 @lowering("topk")
 def topk(x: Array, k: int, dim: int, largest: bool, sorted_: bool) -> tuple[Array, Array]:
-    x = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
+    if not x.ndim:  # torch returns it even for k=0.
+        return x, jnp.int64(0)
+    x = jnp.moveaxis(x, dim, -1)
     if x.dtype == jnp.float32:  # XLA selects these without a full sort, and orders NaNs by their sign.
         score = jnp.where(jnp.isnan(x), jnp.nan, x)
         order = lax.top_k(score if largest else -score, k)[1]

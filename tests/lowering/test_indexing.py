@@ -163,3 +163,8 @@ def test_half_accumulates_in_float32():
 )
 def test_factories(make):
     check(lambda x: make(device=x.device), X)
+
+
+def test_one_hot_keeps_int32_as_ascend_does():
+    hot = F.one_hot(torch.tensor([1, 0], dtype=torch.int32).npu())
+    assert (hot.dtype, hot.tolist()) == (torch.int32, [[0, 1], [1, 0]])

@@ -74,3 +74,9 @@ def test_ctc_in_half_and_with_new_lengths():
         return npujax.metrics().compiles
 
     assert run([6, 5], [2, 1]) == run([4, 6], [1, 2])
+
+
+def test_the_mean_of_no_losses_has_an_empty_gradient():
+    x = torch.empty(0, 4, device="npu", requires_grad=True)
+    for loss in torch.nn.MSELoss(), torch.nn.SmoothL1Loss(), torch.nn.HuberLoss(), torch.nn.SoftMarginLoss():
+        assert torch.autograd.grad(loss(x, x.detach()), x)[0].cpu().shape == (0, 4)

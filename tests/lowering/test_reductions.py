@@ -116,3 +116,30 @@ def test_histc_rejects_an_infinite_range_at_the_call():
     with pytest.raises(RuntimeError, match=r"range of \[1.0, inf\] is not finite"):
         tensor([1, torch.inf]).npu().histc()
     assert tensor([1.0, 2.0, 1.0]).npu().histc(4, 5, 5).tolist() == [2, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.sum,
+        torch.mean,
+        lambda x: x.sum((0, 2, 3)),
+        lambda x: x.norm(),
+        lambda x: (x * x.new_tensor([1, -1]).repeat(16)).var(),
+        lambda x: torch.nn.functional.mse_loss(x, x * 2),
+        lambda x: torch.nn.functional.conv2d(x, x.new_ones(32, 32, 1, 1)).sum((0, 2, 3)),
+    ],
+)
+def test_sums_over_many_axes_stay_accurate(fn, ideal):
+    x = torch.full((32,) * 4, 0.1)
+    torch.testing.assert_close(fn(x.npu()).cpu().double(), fn(x.double()), rtol=1e-5, atol=0)
+
+
+def test_edge_cases_of_topk_and_unique():
+    check(lambda x: x.topk(0), tensor(4.5))
+    check(lambda x: torch._unique2(x, True, False, True), tensor([[1.0, 2.0, 1.0]]))
+
+
+def test_renorm_counts_non_zeros_as_ascend_does():
+    x = tensor([[4.0, 0.0, 2.0], [0.0, 3.0, 0.0]])
+    assert_close(x.npu().renorm(0, 0, 1), x * tensor([[0.5], [1]]))

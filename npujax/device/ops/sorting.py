@@ -44,7 +44,7 @@ def _unique_slices(x: Tensor, dim: int, *, consecutive: bool) -> Groups:
 
 def _unique_elements(x: Tensor, with_inverse: bool, with_counts: bool, *, consecutive: bool) -> Groups:
     values, inverse, counts = _unique_slices(x.reshape(-1), 0, consecutive=consecutive)
-    inverse = inverse.view(x.shape) if with_inverse or with_counts else _no_indices(x)
+    inverse = inverse.view(x.shape) if with_inverse else _no_indices(x)
     return values, inverse, counts if with_counts else _no_indices(x)
 
 
