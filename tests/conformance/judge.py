@@ -17,6 +17,8 @@ DTYPES = ("float32", "int64", "bool", "float16", "bfloat16")
 CHECKS = (*DTYPES, "grad", "errors")
 VARIANT_SAMPLES = 2
 """How many samples also run non-contiguous, with `out=` and in place."""
+RUNS_PER_PROGRAM = 48
+"""Calls recorded before a read share one compile, whose time grows faster than their number."""
 
 OPS = {op.full_name: op for op in op_db}
 KNOWN = {
@@ -158,10 +160,11 @@ def check_samples(op, check, limit):
             error.add_note(f"[{way.__name__}] {sample.summary()}")
             raise
 
-    # Recording all calls before the first read makes them one program, and one compile.
-    results = [explained(way, way, sample, op, sample, "npu") for way, sample, _ in runs]
-    for (way, sample, expected), actual in zip(runs, results):
-        explained(compare, way, sample, op, way, sample, actual, expected)
+    for start in range(0, len(runs), RUNS_PER_PROGRAM):
+        batch = runs[start : start + RUNS_PER_PROGRAM]
+        results = [explained(way, way, sample, op, sample, "npu") for way, sample, _ in batch]
+        for (way, sample, expected), actual in zip(batch, results):
+            explained(compare, way, sample, op, way, sample, actual, expected)
     return bool(runs)
 
 

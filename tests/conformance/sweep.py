@@ -31,9 +31,9 @@ gc.freeze()  # Otherwise the collector keeps walking the database.
 
 def judge(name, checks, limit, verbose):
     faulthandler.enable()
-    faulthandler.dump_traceback_later(TIMEOUT, exit=True)
     outcomes = {}
     for check in checks:
+        faulthandler.dump_traceback_later(TIMEOUT, exit=True)
         before = npujax.metrics().fallbacks
         try:
             if not run_check(name, check, limit):
