@@ -74,7 +74,17 @@ def selection(dim_position):
     return canonical
 
 
+def argsort(indices, sample):
+    """Unless the sort is stable, ties may come in any order."""
+    if sample.kwargs.get("stable"):
+        return indices
+    dim = sample.args[0] if sample.args else sample.kwargs.get("dim", -1)
+    return sample.input.detach().gather(dim, indices), indices.sort(dim).values
+
+
 CANONICAL = {
+    "argsort": argsort,
+    "sort": lambda results, sample: (results[0], argsort(results[1], sample)),
     "kthvalue": selection(1),
     "mode": selection(0),
     "topk": selection(1),
