@@ -23,8 +23,7 @@ EVERYONE = ("torch eager", "Inductor", "torchax jit", "torchax eager", *NPU, "XL
 ROWS = {
     **{f"{w}-{d}": EVERYONE for w in ("chain", "bert", "llama", "resnet") for d in ("float32", "float16")},
     "resnet-float32": (*EVERYONE, "npu ideal"),  # The one row on which the default chip does more.
-    "baddbmm-float32": ("torch eager",),
-    "baddbmm-float16": ("npu graph",),
+    "baddbmm-float16": ("torch fp32", "npu graph"),
     "train-float32": ("torch eager", "npu compile", "npu graph"),
     "train-float16": ("torch eager", "npu graph"),
     "generate-float32": ("torch eager", "npu graph"),
@@ -77,15 +76,14 @@ def measure(row: str, contenders: list[str], args: argparse.Namespace, scratch: 
                 print(f"{row}: {name} failed", file=sys.stderr)
                 continue
             result = np.load(scratch / "result.npy")
-            if (name, dtype) == ("torch eager", "float32"):
+            if name == "torch fp32" or (name, dtype) == ("torch eager", "float32"):
                 np.save(reference, result)
             error = None
             if name != "XLA matmul" and reference.exists():
                 error = float(np.abs(result - np.load(reference)).max() / np.abs(np.load(reference)).max())
-            for _ in range(
-                2 if workload == "train" else 0
-            ):  # An optimizer's first step is not like the rest.
-                worker.ask()
+            for _ in range(2):  # An optimizer's first steps are not like the rest, nor are an allocator's.
+                if first["seconds"] < BUDGET or name in NPU:
+                    worker.ask()
             results[name] = {"first": first["seconds"], "error": error, "times": [], "compiles": 0}
         for _ in range(args.rounds):
             for name, entry in results.items():
@@ -105,7 +103,7 @@ def main() -> int:
         "rows", nargs="*", default=[""], help="only the rows whose names contain one of these"
     )
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--torchax-python", help="the interpreter of an environment that has torchax")
     parser.add_argument("--json", type=Path, help="write every measurement here")
     parser.add_argument("--plot", type=Path, help="draw the inference rows here")

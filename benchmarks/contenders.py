@@ -33,6 +33,10 @@ def on_cpu(module: nn.Module, inputs: list[Tensor], training: bool, *, compiled:
     return _step(torch.compile(module) if compiled else module, module, inputs, training)
 
 
+def on_cpu_in_fp32(module: nn.Module, inputs: list[Tensor], training: bool) -> Step:
+    return on_cpu(module.float(), [x.float() for x in inputs], training)
+
+
 def on_npu(
     module: nn.Module, inputs: list[Tensor], training: bool, *, mode: str, chip: str | None = None
 ) -> Step:
@@ -65,6 +69,7 @@ def on_torchax(module: nn.Module, inputs: list[Tensor], training: bool, *, jitte
 
 CONTENDERS: dict[str, Callable[..., Step]] = {
     "torch eager": on_cpu,
+    "torch fp32": on_cpu_in_fp32,
     "Inductor": functools.partial(on_cpu, compiled=True),
     "torchax jit": functools.partial(on_torchax, jitted=True),
     "torchax eager": functools.partial(on_torchax, jitted=False),

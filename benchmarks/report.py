@@ -12,13 +12,13 @@ PEERS = ("torch eager", "Inductor", "torchax jit")
 
 def details(name: str, row: Row) -> str:
     lines = [
-        f"{name:<18}{'median ms':>10}{'min to max':>18}{'first s':>9}{'peak MB':>9}{'error':>9}{'compiles':>10}"
+        f"{name:<18}{'median ms':>10}{'min to max':>20}{'first s':>9}{'peak MB':>9}{'error':>9}{'compiles':>10}"
     ]
     for contender, e in row.items():
         spread = f"{min(e['times']) * 1e3:.1f} to {max(e['times']) * 1e3:.1f}"
         error = "" if e["error"] is None else f"{e['error']:.0e}"
         lines.append(
-            f"  {contender:<16}{e['median'] * 1e3:>10.1f}{spread:>18}{e['first']:>9.1f}{e['peak'] / 1e6:>9.0f}"
+            f"  {contender:<16}{e['median'] * 1e3:>10.1f}{spread:>20}{e['first']:>9.1f}{e['peak'] / 1e6:>9.0f}"
             f"{error:>9}{e['compiles']:>10}{'' if e['right'] else '  WRONG'}"
         )
     return "\n".join(lines)
@@ -50,7 +50,7 @@ def ratios(results: dict[str, Row]) -> str:
     }
     for ours, theirs in (
         *((row, (row, "torch eager")) for row in ("chain-float32", "train-float32", "generate-float32")),
-        ("baddbmm-float16", ("baddbmm-float32", "torch eager")),
+        ("baddbmm-float16", ("baddbmm-float16", "torch fp32")),
         ("resnet-float32", ("resnet-float32", "npu ideal")),
     ):
         if (ours, "npu graph") in medians and theirs in medians:
