@@ -23,6 +23,8 @@ from npujax.runtime.transposes import deferring_transposes
 
 SMALL = 1 << 17
 """A program whose arrays all have at most this many elements spends more time compiling than running."""
+LONG = 256
+"""Compiling this many nodes takes memory that is worth giving back."""
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
 
@@ -111,6 +113,8 @@ class Program:
         with tracing():
             self._executable = lowered.stablehlo.compile(xla.compiler_options(small))
         counters.compiles += 1
+        if len(graph.nodes) >= LONG:
+            xla.release_compile_memory()
         if (use := self._executable.memory_analysis()) is not None:
             total = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
             xla.check_fits(f"a program of {len(graph.nodes)} ops", total - use.alias_size_in_bytes)

@@ -19,6 +19,8 @@ MAX_REWRITES = 4
 MAX_TURNS = 64
 TURNS_PER_PIECE = 8
 """A loop of more than `MAX_TURNS` is run in pieces of this many, which are mostly one program."""
+PLAIN_TURN = 1 / 8
+"""What a pointwise op whose value is used once counts as."""
 MAX_CHANGED = 0.35
 MIN_GAP = 8
 """Fewer unchanged nodes than this, between changed ones, are not worth a program of their own."""
@@ -53,12 +55,13 @@ def _between_rewrites(graph: Graph) -> list[int]:
 
 
 def _between_turns(graph: Graph, turns: int) -> list[int]:
-    """Where to cut an unrolled loop that uses each turn's value twice, or checks something in each turn.
+    """Where to cut an unrolled loop of pointwise ops, or one that checks something in each turn.
 
     XLA recomputes a cheap value in every user, and so the whole chain behind it: the work is quadratic.
+    With one user each it is still one kernel, which takes more than linear time to compile.
     """
     users = _users(graph)
-    forks: dict[int, int] = {}
+    forks: dict[int, float] = {}
     cuts, checks = [], 0
     for position, (op, args, results) in enumerate(graph.numbered()):
         behind = max((forks.get(arg, 0) for arg in args), default=0) if op.pointwise else 0
@@ -67,7 +70,7 @@ def _between_turns(graph: Graph, turns: int) -> list[int]:
             cuts.append(position)
             forks.clear()
             behind, checks = 0, op.may_fail
-        forks.update((result, behind + (users[result] > 1)) for result in results)
+        forks.update((result, behind + (1 if users[result] > 1 else PLAIN_TURN)) for result in results)
     return cuts
 
 

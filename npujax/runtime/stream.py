@@ -132,6 +132,7 @@ class Stream:
             trace = self.trace
             outputs = [*trace.live, *(v for v in wanted if v.node is not None and v not in trace.live)]
             error = self._run(trace, outputs) if outputs or trace.effects else None
+            trace.effects.clear()  # They point back at it, and the cycle would keep their inputs alive.
             self.trace = Trace()
             self._uploaded = 0
             if error is not None:

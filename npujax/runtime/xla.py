@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from typing import Any
@@ -64,6 +65,12 @@ def compiler_options(quick: bool) -> dict[str, Any]:
         tuning = {name: value for name, value in tuning.items() if known({name: value})}
     # With excess precision, XLA may drop a rounding to half that is followed by a widening.
     return {"xla_allow_excess_precision": False, **tuning}
+
+
+def release_compile_memory() -> None:
+    """glibc keeps what the compiler's threads have freed, hundreds of MB for a model, where no array can use it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def check_fits(what: str, nbytes: int) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import threading
 
 import jax
@@ -93,6 +94,29 @@ def test_an_unrolled_loop_that_keeps_every_turn_compiles_a_few_turns():
     with counted() as counts:
         check(loop, torch.zeros(4), torch.rand(5, 4), torch.randint(5, (200, 1)))
     assert counts["compiles"] <= 3 < counts["executions"]
+
+
+def test_a_long_chain_compiles_a_short_piece():
+    x = torch.zeros(7).npu()
+    with counted() as counts:
+        for _ in range(2000):
+            x = x + 1
+        assert x.tolist() == [2000] * 7
+    assert counts["compiles"] <= 3 < counts["executions"]
+
+
+def test_a_graph_with_checks_frees_its_inputs_without_the_garbage_collector():
+    table, index = torch.ones(5, 4).npu(), torch.tensor([1]).npu()
+    alive = set()
+    gc.disable()
+    try:
+        for _ in range(4):
+            table = table + table[index]
+            torch.npu.synchronize()
+            alive.add(len(jax.live_arrays()))
+    finally:
+        gc.enable()
+    assert len(alive) == 1
 
 
 def test_an_update_reuses_its_buffer_unless_another_tensor_holds_the_value():
