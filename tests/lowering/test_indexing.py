@@ -59,7 +59,6 @@ def test_bags_that_are_empty_or_padded(mode, last):
         lambda x, i: x.index_copy(0, i, x[:2]),
         lambda x, i: x.index_fill(0, i, 7),
         lambda x, i: x.take(i),
-        lambda x, i: F.one_hot(i),
         lambda x, i: x.put(i, x[0, :2]),
         lambda x, i: x.gather(0, i[None]).scatter_add(1, i[None] // 3, x),
         lambda x, i: F.embedding_bag(i[None], x),

@@ -42,14 +42,15 @@ def test_llama_on_the_npu_flash_attention_path(padded):
 
 def test_long_sequences_stay_under_two_gigabytes():
     code = """
-        import resource, torch, torch_npu
+        import pathlib, torch, torch_npu
         q, k, v = (torch.randn(1, 8192, 8, 64).half().npu().requires_grad_() for _ in range(3))
         mask = torch.ones(2048, 2048, dtype=torch.bool).triu(1).npu()
         out = torch_npu.npu_fusion_attention(q, k, v, 8, "BSND", atten_mask=mask, sparse_mode=3)[0]
         out.sum().backward()
         # Each query's weights add up to one.
         torch.testing.assert_close(v.grad.cpu().float().mean(1), torch.ones(1, 8, 64), rtol=1e-3, atol=0)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        # This process's own peak: ru_maxrss starts from the parent's.
+        print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     """
     peak = int(run(code)) * 1024
     print(f"peak memory: {peak / 1e9:.2f} GB")
