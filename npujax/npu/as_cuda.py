@@ -106,7 +106,6 @@ def _redirect_distributed() -> None:
     dist.is_nccl_available = dist.is_available
 
 
-@patch("script", torch.jit)
 def _leave_unscripted(original: Patch, obj: Any, *args: Any, **kwargs: Any) -> Any:
     """Scripted code would not see these patches."""
     return obj
@@ -118,7 +117,9 @@ def install() -> None:
     _redirect_modules()
     if dist.is_available():
         _redirect_distributed()
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none.
+        patch("script", torch.jit)(_leave_unscripted)
+        warnings.warn(
+            "transfer_to_npu has turned torch.jit.script off, as on Ascend", RuntimeWarning, stacklevel=2
+        )
     patch.apply()
-    warnings.warn(
-        "transfer_to_npu has turned torch.jit.script off, as on Ascend", RuntimeWarning, stacklevel=2
-    )

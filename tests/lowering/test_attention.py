@@ -1,9 +1,11 @@
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 from npujax.lowering import attention as lowering
@@ -54,7 +56,9 @@ def test_dropout_is_the_same_forward_and_backward():
 
 def test_second_derivative():
     def fn(x):
-        return torch.autograd.grad(attention(x, x, x, is_causal=True).sum(), x, create_graph=True)
+        # The CPU's fused kernel has no second derivative.
+        with sdpa_kernel(SDPBackend.MATH) if x.is_cpu else contextlib.nullcontext():
+            return torch.autograd.grad(attention(x, x, x, is_causal=True).sum(), x, create_graph=True)
 
     check(fn, torch.randn(2, 3, 4), grad=True)
 

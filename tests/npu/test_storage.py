@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import torch_npu  # noqa: F401
+from safetensors import torch as safetensors
 from torch import nn
 
 from parity import assert_close
@@ -33,7 +34,6 @@ def test_pickle():
 
 
 def test_safetensors(tmp_path):
-    safetensors = pytest.importorskip("safetensors.torch")
     tensors = {"a": torch.randn(2, 3).npu(), "b": torch.randn(3).bfloat16().npu()}
     safetensors.save_file(tensors, tmp_path / "file")
     loaded = safetensors.load_file(tmp_path / "file", device="npu:0")
