@@ -33,7 +33,7 @@ def _reduced(losses: Array, reduction: int) -> Array:
 
 def _chained(grad: Array, slopes: Array, reduction: int) -> Array:
     """The gradient of `_reduced`, for losses with these slopes."""
-    return slopes * (grad / max(slopes.size, 1) if reduction == Reduction.MEAN else grad)
+    return slopes * (grad / slopes.size if reduction == Reduction.MEAN else grad)
 
 
 def _weighted(x: Array, weight: Array | None) -> Array:
