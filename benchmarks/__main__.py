@@ -82,8 +82,7 @@ def measure(row: str, contenders: list[str], args: argparse.Namespace, scratch: 
             if name != "XLA matmul" and reference.exists():
                 error = float(np.abs(result - np.load(reference)).max() / np.abs(np.load(reference)).max())
             for _ in range(2):  # An optimizer's first steps are not like the rest, nor are an allocator's.
-                if first["seconds"] < BUDGET or name in NPU:
-                    worker.ask()
+                worker.ask()
             results[name] = {"first": first["seconds"], "error": error, "times": [], "compiles": 0}
         for _ in range(args.rounds):
             for name, entry in results.items():
