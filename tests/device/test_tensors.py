@@ -118,7 +118,7 @@ def saved(obj, **options):
     [
         copy.deepcopy,
         lambda obj: torch.load(saved(obj)),
-        lambda obj: torch.load(saved(obj, _use_new_zipfile_serialization=False), weights_only=False),
+        lambda obj: torch.load(saved(obj, _use_new_zipfile_serialization=False)),
     ],
 )
 def test_duplicates_keep_values_and_aliasing(duplicate):
