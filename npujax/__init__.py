@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 import torch as _torch
 
 import _npujax_boot
+from npujax.config.settings import configure
 from npujax.runtime.metrics import metrics
-from npujax.settings import configure
 
 if TYPE_CHECKING:
-    from npujax.device.explain import explain
-    from npujax.device.transfer import from_jax, physical, to_jax
     from npujax.parity.compare import compare
+    from npujax.runtime.explain import explain
+    from npujax.tensor.transfer import from_jax, physical, to_jax
 
 __version__ = "0.1.0"
 __all__ = ["compare", "configure", "explain", "from_jax", "metrics", "physical", "to_jax"]
 
 _NEED_JAX = {
     "compare": "parity.compare",
-    "explain": "device.explain",
-    "from_jax": "device.transfer",
-    "physical": "device.transfer",
-    "to_jax": "device.transfer",
+    "explain": "runtime.explain",
+    "from_jax": "tensor.transfer",
+    "physical": "tensor.transfer",
+    "to_jax": "tensor.transfer",
 }
 
 
@@ -39,4 +39,4 @@ def __getattr__(name: str) -> Any:
 
 if not _npujax_boot.disabled():
     _npujax_boot.offer_facade()
-    importlib.import_module("npujax.device.bootstrap").register()
+    importlib.import_module("npujax.backend.bootstrap").register()

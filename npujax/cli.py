@@ -12,7 +12,7 @@ from pathlib import Path
 
 import _npujax_boot
 import npujax
-from npujax import chips, settings
+from npujax.config import chips, settings
 
 
 def info(args: argparse.Namespace) -> int:
@@ -35,7 +35,7 @@ def info(args: argparse.Namespace) -> int:
 
 def ops(args: argparse.Namespace) -> int:
     """List each op's route: lowered, decomposed, a CPU fallback, or refused."""
-    from npujax.device.catalogue import catalogue
+    from npujax.dispatch.catalogue import catalogue
 
     rows = [row for row in catalogue() if args.text in row.name]
     for row in rows:

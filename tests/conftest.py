@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import npujax
-from npujax import settings
+from npujax.config import settings
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from parity import check
+from against_cpu import check
 
 
 def against(op, formula, *args, **options):

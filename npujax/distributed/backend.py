@@ -15,8 +15,8 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from npujax.device import bootstrap, pinned
-from npujax.device.patching import Patch, PatchSet
+from npujax.backend import bootstrap, pinned
+from npujax.backend.patching import Patch, PatchSet
 
 NPU, CPU = "npu", "cpu"
 _GLOO, _CUSTOM = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroup.BackendType.CUSTOM

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npujax.device.patching import Patch, PatchSet
-from npujax.device.private import hidden_from_dynamo
+from npujax.backend.patching import Patch, PatchSet
+from npujax.backend.private import hidden_from_dynamo
 
 _PREFIXES = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
 

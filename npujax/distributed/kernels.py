@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._ops import OpOverload
 
-from npujax.device import bootstrap, mutation, private
+from npujax.backend import bootstrap, private
+from npujax.dispatch import mutation
 from npujax.distributed import backend, calls, collectives, rules
 from npujax.distributed.link import Disagreement, Link
 from npujax.distributed.staging import buffer, stage

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from npujax import chips, settings
+from npujax.config import chips, settings
 
 _SOURCE = "Ascend/pytorch, torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
 

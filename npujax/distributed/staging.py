@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npujax.device.dtypes import to_numpy
-from npujax.device.storage import read, with_layout, write
 from npujax.runtime.stream import stream
+from npujax.tensor.dtypes import to_numpy
+from npujax.tensor.storage import read, with_layout, write
 
 
 def buffer(nbytes: int) -> Tensor:

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from npujax.device.private import hidden_from_dynamo
-from npujax.device.storage import storage_of
+from npujax.backend.private import hidden_from_dynamo
 from npujax.distributed.staging import deliver
+from npujax.tensor.storage import storage_of
 
 Job = Callable[[], Tensor]
 

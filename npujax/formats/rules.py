@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npujax.config.notices import warn_once
+from npujax.config.settings import Settings
 from npujax.formats.ids import INTERNAL, Format
 from npujax.formats.packing import physical
 from npujax.graph import Type
-from npujax.notices import warn_once
-from npujax.settings import Settings
 
 Shape = tuple[int, ...]
 

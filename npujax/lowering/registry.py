@@ -79,6 +79,10 @@ def qualified(name: str) -> str:
 
 def lowering(*names: str, **options: Any) -> Callable[[F], F]:
     """Register a function for these ops. Their in-place and `out=` forms follow."""
+    if "schema" in options:
+        from npujax.lowering.ascend.define import fused
+
+        return fused(**options)
 
     def decorate(fn: F) -> F:
         _register([qualified(name) for name in names], Lowering(fn, **options))

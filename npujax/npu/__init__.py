@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable
 
-from npujax.device import generator
+from npujax.backend import generator
+from npujax.config.settings import CubeMathType
 from npujax.npu import amp, hardware, memory, random, tensor_types, utils
 from npujax.npu.amp import (
     get_amp_supported_dtype,
@@ -95,7 +96,6 @@ from npujax.npu.utils import (
     is_support_inf_nan,
     npu_check_overflow,
 )
-from npujax.settings import CubeMathType
 
 globals().update(hardware.CALLS | tensor_types.TYPES)
 vars(memory).update({name: hardware.CALLS[name] for name in hardware.ALLOCATOR})

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from npujax.device import private
+from npujax.backend import private
 from npujax.npu import devices, memory, streams
 
 

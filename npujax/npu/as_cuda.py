@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._device import DeviceContext, _device_constructors
 
 from npujax import npu
-from npujax.device.patching import Patch, PatchSet
+from npujax.backend.patching import Patch, PatchSet
 from npujax.npu import devices, profiler
 
 patch = PatchSet()

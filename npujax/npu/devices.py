@@ -14,8 +14,8 @@ from uuid import NAMESPACE_OID, UUID, uuid5
 
 import torch
 
-from npujax import settings
-from npujax.device import bootstrap
+from npujax.backend import bootstrap
+from npujax.config import settings
 
 TYPES = {"npu"}
 """The device types that name an npu. `transfer_to_npu` adds `cuda`."""
@@ -87,7 +87,7 @@ def select(device: Any) -> None:
     if not isinstance(device, int) or device >= 0:
         _current.index = index_of(device)
     if _current.index:
-        importlib.import_module("npujax.device.current").install()
+        importlib.import_module("npujax.patches.current").install()
 
 
 def set_device(device: Any) -> None:

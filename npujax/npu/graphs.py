@@ -33,7 +33,7 @@ class NPUGraph:
         if _capturing or self._replay is not None:
             raise RuntimeError("NPUGraph: a capture is under way, or this graph has one and needs reset()")
         devices.init()
-        from npujax.device.replay import Replay
+        from npujax.compile.replay import Replay
 
         replay = Replay()
         _capturing.append(self)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
-from npujax import settings
-from npujax.device.memory import Memory, memory_of, readable
+from npujax.config import settings
 from npujax.npu import devices
+from npujax.tensor.memory import Memory, memory_of, readable
 
 
 def _of(device: Any) -> Memory:

@@ -1,4 +1,4 @@
-"""Ascend's switches, as views of `npujax.settings`."""
+"""Ascend's switches, as views of `npujax.config.settings`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 import warnings
 from typing import Any
 
-from npujax import settings
-from npujax.settings import CubeMathType
+from npujax.config import settings
+from npujax.config.settings import CubeMathType
 
 
 def _set(name: str, value: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from npujax.device import generator
+from npujax.backend import generator
 from npujax.npu import devices
 
 

@@ -9,8 +9,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from npujax import chips, settings
-from npujax.device import bootstrap
+from npujax.backend import bootstrap
+from npujax.config import chips, settings
 
 _STATUS_LENGTH = 8
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from npujax import settings
+from npujax.config import settings
 from npujax.parity import remedy
-from npujax.parity.program import Program
 from npujax.parity.records import Run
 from npujax.parity.report import Report
-from npujax.parity.trial import attempt
+from npujax.parity.runs.program import Program
+from npujax.parity.runs.trial import attempt
 from npujax.runtime.stream import stream
 
 

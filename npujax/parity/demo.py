@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import npujax
-from npujax import settings
-from npujax.device.formats import npu_format_cast, npu_format_cast_
+from npujax.config import settings
 from npujax.formats.ids import Format
+from npujax.tensor.formats import npu_format_cast, npu_format_cast_
 
 
 class Network(nn.Module):

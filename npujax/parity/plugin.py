@@ -11,7 +11,7 @@ import pytest
 
 import _npujax_boot
 import npujax
-from npujax import settings
+from npujax.config import settings
 
 MODES = ("graph", "eager")
 _MODE = pytest.StashKey[str]()

@@ -14,12 +14,11 @@ from typing import TextIO
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from npujax import settings
-from npujax.parity import text
+from npujax.config import settings
 from npujax.parity.records import FAULTS, Row, Run, blame, first_fault
-from npujax.parity.report import Report
-from npujax.parity.shadow import Shadow
-from npujax.parity.sites import Sites
+from npujax.parity.report import Report, text
+from npujax.parity.shadowing.shadow import Shadow
+from npujax.parity.shadowing.sites import Sites
 
 
 class Progress:

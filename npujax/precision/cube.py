@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from npujax import chips
+from npujax.config import chips
+from npujax.config.settings import CubeMathType, Settings
 from npujax.precision.policy import FLOAT32, HF32, SATURATE, Precision, Step
-from npujax.settings import CubeMathType, Settings
 
 _DERIVED = {
     # (HF32 allowed, fp16 allowed)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from npujax import settings
+from npujax.config import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
 from npujax.runtime import xla
 from npujax.runtime.interrupts import Deferred

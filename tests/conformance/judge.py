@@ -10,8 +10,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import npujax
+from against_cpu import assert_close, gradients, to_cpu
 from conformance.gauge import CANONICAL, UNSPECIFIED
-from parity import assert_close, gradients, to_cpu
 
 DTYPES = ("float32", "int64", "bool", "float16", "bfloat16")
 CHECKS = (*DTYPES, "grad", "errors")

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch_npu import Format, get_npu_format
 
 import npujax
-from parity import assert_close
+from against_cpu import assert_close
 from processes import run
 
 VECTORS = json.loads(Path(__file__).with_name("format_vectors.json").read_text())

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch_npu
 
-from parity import assert_close
+from against_cpu import assert_close
 
 STOCK = [
     cls

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from parity import assert_close
+from against_cpu import assert_close
 
 
 def draw(generator=None):

@@ -10,9 +10,9 @@ import torch
 import torch_npu
 
 import npujax
+from against_cpu import assert_close
 from npujax.npu import hardware
 from npujax.runtime.compiler import Program
-from parity import assert_close
 
 
 def test_the_accelerator_api_agrees_with_torch_npu():

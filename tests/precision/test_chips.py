@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch_npu.npu import CubeMathType, utils
 
 import npujax
-from npujax import settings
-from npujax.notices import warn_once
+from npujax.config import settings
+from npujax.config.notices import warn_once
 
 INF = math.inf
 

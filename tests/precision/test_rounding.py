@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import npujax
-from parity import assert_close, check
+from against_cpu import assert_close, check
 
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 

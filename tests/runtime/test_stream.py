@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import npujax
+from against_cpu import check
 from npujax.runtime import programs
 from npujax.runtime import stream as runtime
-from parity import check
 from processes import run
 
 

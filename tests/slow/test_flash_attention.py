@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from parity import assert_close
+from against_cpu import assert_close
 from processes import run
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from npujax import npu
-from npujax.device import pinned as _pinned
-from npujax.dtype_codes import ASCEND_CODES
+from npujax.backend import pinned as _pinned
+from npujax.config.dtype_codes import ASCEND_CODES
 from npujax.formats.ids import Format
 from npujax.npu.utils import npu_alloc_float_status, npu_clear_float_status, npu_get_float_status
 from torch_npu import utils
@@ -24,10 +24,10 @@ for _name, _module in list(sys.modules.items()):
 
 _NEED_JAX = dict.fromkeys(
     ("empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"),
-    "npujax.device.formats",
+    "npujax.tensor.formats",
 )
 _NEED_JAX |= dict.fromkeys(
-    ("npu_apply_adam", "npu_apply_adam_w", "npu_bert_apply_adam"), "npujax.device.ops.ascend_adam"
+    ("npu_apply_adam", "npu_apply_adam_w", "npu_bert_apply_adam"), "npujax.ops.ascend_adam"
 )
 
 

@@ -1,1 +1,1 @@
-from npujax.device.compile import backend as _npu_backend_entrypoint
+from npujax.compile.backend import backend as _npu_backend_entrypoint

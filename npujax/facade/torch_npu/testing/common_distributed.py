@@ -1,1 +1,1 @@
-from npujax.parity.ascend_harness.common_utils import skipIfUnsupportMultiNPU
+from npujax.harness.common_utils import skipIfUnsupportMultiNPU

@@ -1,4 +1,4 @@
-from npujax.parity.ascend_harness.common_utils import (
+from npujax.harness.common_utils import (
     SkipIfNotGteCANNVersion,
     SupportedDevices,
     check_operators_in_prof,

@@ -1,1 +1,1 @@
-from npujax.parity.ascend_harness.decorator import Dtypes, Formats, instantiate_tests
+from npujax.harness.decorator import Dtypes, Formats, instantiate_tests

@@ -1,1 +1,1 @@
-from npujax.parity.ascend_harness.testcase import TestCase, run_tests
+from npujax.harness.testcase import TestCase, run_tests

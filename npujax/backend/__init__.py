@@ -1,0 +1,1 @@
+"""Registering with torch, the current device, and all that is private to torch."""

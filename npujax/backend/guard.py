@@ -1,0 +1,59 @@
+"""The device guard, which torch's C++ asks for the device type several times in each op.
+
+It also asks from destructors, where any exception aborts the process, and two could arise there. Calling
+Python while a backward hook's exception is pending raises a SystemError. And pybind11 runs signal handlers
+between looking a method up and calling it, so a Ctrl-C raises. So the look-up takes both out of the way.
+"""
+
+from __future__ import annotations
+
+import _thread
+import dis
+import itertools
+import operator
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npujax.backend import private
+
+parked = threading.local()
+"""Its `error` is the exception that was pending, for `backward` to raise."""
+
+# The answers are builtins, because a Python function would look for signals again.
+_types = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1)
+_interrupts = map(_thread.interrupt_main, itertools.repeat(signal.SIGINT))
+_answer = _types.__next__
+_interrupt_and_answer = map(operator.itemgetter(1), zip(_interrupts, _types)).__next__
+
+_AFTER_AWAIT = 3
+
+
+def _without_first_check(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Python looks for signals before a function's first `try`, unless it seems to follow an `await`."""
+    code = bytearray(fn.__code__.co_code)
+    start = next(i.offset for i in dis.get_instructions(fn) if i.opname == "RESUME")
+    code[start + 1] = _AFTER_AWAIT
+    fn.__code__ = fn.__code__.replace(co_code=bytes(code))
+    return fn
+
+
+class Guard(torch._C._acc.DeviceGuard):
+    _probe = property(id)
+
+    @property
+    @private.hidden_from_dynamo
+    @_without_first_check
+    def type_(self) -> Callable[[], Any]:  # type: ignore[override]
+        try:
+            _ = self._probe  # Any builtin finds a pending exception,
+        except SystemError as symptom:
+            parked.error = symptom.__cause__
+        try:
+            id(self)  # and a plain call of one finds signals too.
+        except KeyboardInterrupt:
+            return _interrupt_and_answer
+        return _answer

@@ -1,0 +1,1 @@
+"""What a card would make of a call."""

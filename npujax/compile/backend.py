@@ -1,0 +1,207 @@
+"""The `torch.compile` backend.
+
+AOTAutograd hands over graphs of ATen ops. Each is run once, on tensors that have no values, through the same
+kernels as any other code, and what they record becomes one op. So there is no second set of rules.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from npujax.backend import bootstrap, private
+from npujax.compile.capture import Captured, capture
+from npujax.config import settings
+from npujax.formats.ids import Format, layout_of
+from npujax.graph import Value
+from npujax.runtime.stream import ValueNeeded, stream
+from npujax.tensor.geometry import Geometry, geometry_of, memory_order
+from npujax.tensor.storage import Storage, read, storage_of, with_layout, wrap, write
+from npujax.tensor.transfer import upload
+
+MAX_SIGNATURES = 256
+
+
+class _View(NamedTuple):
+    """An output tensor, on an input's storage or on one of the graph's new ones."""
+
+    of_input: bool
+    source: int
+    geometry: Geometry
+    offset: int
+
+
+class _Input(NamedTuple):
+    """An output that is one of the arguments."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class _Replay:
+    captured: Captured
+    storages: list[tuple[Geometry, Format]]
+    """One for each of the op's first results. The others are the new values of the `mutated` arguments."""
+    mutated: list[int]
+    outputs: list[Any]
+
+    def __call__(self, args: Sequence[Any], operands: list[Value]) -> list[Any]:
+        values = self.captured.record(operands)
+        storages = [Storage(*held, value).untyped() for held, value in zip(self.storages, values)]
+        for position, value in zip(self.mutated, values[len(storages) :]):
+            write(args[position], value)
+
+        def build(output: Any) -> Any:
+            if type(output) is not _View:
+                return args[output.position] if type(output) is _Input else output
+            if not output.of_input:
+                return private.tensor_on(storages[output.source], *output.geometry, output.offset)
+            base = args[output.source]
+            return private.tensor_on(
+                base.untyped_storage(), *output.geometry, int(base.storage_offset()) + output.offset
+            )
+
+        return [build(output) for output in self.outputs]
+
+
+def _stand_in(like: Tensor, value: Value) -> Tensor:
+    """A tensor that fills its storage, with the strides of `like` or at least their order."""
+    geometry = geometry_of(like)
+    if memory_order(geometry) is None:
+        geometry = geometry_of(torch.empty_like(like, device="meta"))
+    format_ = Format.ND if like.is_cpu else storage_of(like).format
+    return wrap(with_layout(value, layout_of(format_)), geometry, format_)
+
+
+def _trace(module: GraphModule, args: Sequence[Any], operands: list[Value]) -> _Replay:
+    positions = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
+    storages: list[tuple[Geometry, Format]] = []
+    mutated: list[int] = []
+    outputs: list[Any] = []
+
+    def body(placeholders: list[Value]) -> list[Value]:
+        given = {i: _stand_in(args[i], value) for i, value in zip(positions, placeholders)}
+        before = {i: storage_of(x).value for i, x in given.items()}
+        results = module(*[given.get(i, x) for i, x in enumerate(args)])
+        owners = {storage_of(x): i for i, x in given.items()}
+        fresh: dict[Storage, int] = {}
+
+        def describe(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            owner = None if x.is_cpu else owners.get(storage_of(x))
+            if owner is not None and x is given[owner]:
+                return _Input(owner)
+            if x.is_cpu or x.is_conj() or x.is_neg():
+                raise ValueNeeded
+            if owner is None:
+                return _View(
+                    False,
+                    fresh.setdefault(storage_of(x), len(fresh)),
+                    geometry_of(x),
+                    int(x.storage_offset()),
+                )
+            if (
+                args[owner].is_cpu
+                or given[owner].stride() != args[owner].stride()
+                or x.dtype != args[owner].dtype
+            ):
+                raise ValueNeeded
+            return _View(True, owner, geometry_of(x), int(x.storage_offset()))
+
+        outputs.extend(map(describe, results))
+        mutated.extend(i for i, x in given.items() if storage_of(x).value is not before[i])
+        if any(args[i].is_cpu for i in mutated):
+            raise ValueNeeded
+        storages.extend((storage.geometry, storage.format) for storage in fresh)
+        return [storage.current() for storage in fresh] + [read(given[i]) for i in mutated]
+
+    captured = capture("compiled", [value.type for value in operands], body)
+    return _Replay(captured.packed(), storages, mutated, outputs)
+
+
+def _tensors(node: torch.fx.Node) -> list[Tensor]:
+    return [
+        x for x in tree_leaves(node.meta.get("val", node.meta.get("example_value"))) if isinstance(x, Tensor)
+    ]
+
+
+def uses_npu(module: GraphModule) -> bool:
+    return any(x.device.type == "npu" for node in module.graph.nodes for x in _tensors(node))
+
+
+def _is_traceable(module: GraphModule) -> bool:
+    """Whatever the CPU computes during the trace becomes a constant, so it must not vary between calls."""
+
+    def varies(node: torch.fx.Node) -> bool:
+        foreign = [x for x in _tensors(node) if x.device.type != "npu"]
+        if node.op == "placeholder":  # But a lone number can travel as an operand.
+            return any(x.ndim or not x.is_cpu for x in foreign)
+        return bool(foreign) and torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+    return uses_npu(module) and not any(map(varies, module.graph.nodes))
+
+
+class CompiledGraph:
+    """One ATen graph. What cannot be traced, because it reads a value or falls back, runs op by op."""
+
+    def __init__(self, module: GraphModule, example_inputs: Sequence[Any]) -> None:
+        self._boxed_call = True  # On the instance, where Dynamo's wrappers copy it from.
+        self._module = module
+        indices = {x.device.index or 0 for node in module.graph.nodes for x in _tensors(node) if not x.is_cpu}
+        self._traceable = _is_traceable(module) and len(indices) == 1
+        self._index = min(indices, default=0)
+        self._replays: dict[Hashable, _Replay | None] = {}
+
+    @private.hidden_from_dynamo
+    def __call__(self, args: list[Any]) -> Any:
+        given = args.copy()
+        args.clear()  # The caller's way of letting saved tensors go.
+        if not self._traceable:
+            with private.without_autocast():  # The graph has its casts already.
+                return self._module(*given)
+        with stream.on(self._index), private.without_autocast():
+            # The graph runs alone, so that the code around it does not make it compile again.
+            stream.submit()
+            outputs = self._record(given)
+            del given
+            stream.submit()
+        return outputs
+
+    def _record(self, args: list[Any]) -> Any:
+        signature: list[Hashable] = [settings.current()]
+        operands = []
+        for x in args:
+            if isinstance(x, Tensor):
+                operands.append(upload(x) if x.is_cpu else read(x))
+                signature.append((operands[-1].type, x.stride(), x.is_cpu or storage_of(x).format))
+            else:
+                signature.append(x)
+        key = tuple(signature)
+        if key not in self._replays:
+            if len(self._replays) >= MAX_SIGNATURES:
+                del self._replays[next(iter(self._replays))]
+            try:
+                self._replays[key] = _trace(self._module, args, operands)
+            except ValueNeeded:
+                self._replays[key] = None
+        replay = self._replays[key]
+        return self._module(*args) if replay is None else replay(args, operands)
+
+
+@functools.cache
+def _aot_backend() -> Callable[..., Any]:
+    bootstrap.load()
+    return private.aot_backend(CompiledGraph)
+
+
+def backend(module: GraphModule, example_inputs: Sequence[Any], **tuning: Any) -> Any:
+    """`mode=` and `options=` tune other compilers, and change nothing here."""
+    return _aot_backend()(module, example_inputs)

@@ -1,0 +1,1 @@
+"""Settings, and facts about the chips as data."""

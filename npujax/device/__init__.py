@@ -1,1 +1,0 @@
-"""The torch side of the device. Importing this package loads nothing: see `bootstrap`."""

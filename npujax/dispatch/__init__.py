@@ -1,0 +1,1 @@
+"""From one torch call to nodes of the graph."""

@@ -1,0 +1,65 @@
+"""The counted trip to torch's CPU kernels, for an op that has no other route."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from npujax.backend import generator, private
+from npujax.config import settings
+from npujax.dispatch.signature import mixed_devices
+from npujax.runtime.metrics import counters
+from npujax.runtime.stream import stream
+
+_warned: set[str] = set()
+
+
+def _announce(name: str, tensors: list[Tensor], reason: str) -> None:
+    mode = settings.current().fallback
+    got = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
+    problem = f"{name}({got}) has no XLA lowering{f' ({reason})' if reason else ''}"
+    if mode == "error":
+        raise NotImplementedError(f"{problem}, and NPUJAX_FALLBACK=error forbids running it on the CPU")
+    if mode == "warn" and name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"{problem}, so it runs on the CPU. NPUJAX_FALLBACK=allow hides this", stacklevel=1)
+    counters.fallbacks[name] += 1
+
+
+def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str = "") -> Any:
+    if stream.capturing:
+        stream.flush()  # Raises, as any read does.
+    parameters = {a.name: a for a in op._schema.arguments}
+    given = {**dict(zip(parameters, args)), **kwargs}
+    tensors = {
+        id(x): (name, x) for name, arg in given.items() for x in tree_leaves(arg) if isinstance(x, Tensor)
+    }
+    for name, x in tensors.values():
+        if x.device.type != "npu" and x.ndim:
+            raise mixed_devices(op.name(), name, x)
+    _announce(op.name(), [x for _, x in tensors.values()], reason)
+
+    device = torch.device("npu", stream.index)
+    with private.below_autograd():
+        copies = {key: x.cpu() for key, (_, x) in tensors.items()}
+        given = tree_map_only(Tensor, lambda x: copies[id(x)], given)
+        if "device" in parameters:
+            given["device"] = torch.device("cpu")
+        if "generator" in parameters:
+            words = generator.draw(given.get("generator"), stream.index)
+            given["generator"] = torch.Generator().manual_seed(hash(words))
+        results = op(**given)
+
+        originals = {}
+        for key, (name, x) in tensors.items():
+            alias = parameters[name].alias_info
+            if alias is not None and alias.is_write:
+                originals[id(copies[key])] = x.resize_(copies[key].shape).copy_(copies[key])
+        return tree_map_only(
+            Tensor, lambda x: originals[id(x)] if id(x) in originals else x.to(device), results
+        )

@@ -1,0 +1,1 @@
+"""Fused attention, and the caches that it reads."""

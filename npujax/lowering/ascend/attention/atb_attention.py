@@ -1,0 +1,221 @@
+"""The attention ops of ATB, Ascend's transformer library. Tokens are packed, and results go to `out`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npujax.lowering import checks
+from npujax.lowering.ascend.attention import attending, paging
+from npujax.lowering.ascend.attention.attending import Edit, Grid
+from npujax.lowering.ascend.define import expect, unsupported
+from npujax.lowering.registry import lowering
+from npujax.precision import Precision
+
+_OPTIONS: dict[str, Any] = {
+    "precision": Precision.MATMUL,
+    "keep": ("key_cache", "value_cache", "mask", "slopes", "k_descale", "v_descale", "out"),
+    "runtime": ("seq_len", "context_lens"),
+    "ignores": ("workspace", "kernel_type"),
+}
+_CAUSAL = attending.hiding(lambda grid: grid.distance < 0)
+_QKV = "Tensor query, Tensor key, Tensor value"
+_CACHED = "Tensor query, Tensor key_cache, Tensor value_cache"
+_HEADS = "int num_kv_heads, int num_heads, float scale_value"
+_HEADS_LAST = "float scale_value, int num_heads, int num_kv_heads"
+_TABLE = "Tensor block_table, Tensor context_lens"
+_OUT = "Tensor(a!) out"
+PAGED = f"{_CACHED}, {_HEADS}, {_TABLE}"
+
+
+def _packed(name: str, x: Array, heads: int) -> Array:
+    return attending.from_layout(name, x, "TH" if x.ndim == 2 else "TND", heads)
+
+
+def _paged(cache: Array, heads: int, table: Array, lengths: Array) -> Array:
+    expect(
+        cache.ndim == 3 or (cache.ndim == 4 and cache.shape[2] == heads),
+        f"a cache must be [block, token, {heads} heads, feature], but has size {cache.shape}",
+    )
+    return paging.sequences(cache.reshape(*cache.shape[:2], heads, -1), table, lengths)
+
+
+def _into(out: Array, result: Array) -> Array:
+    expect(out.size == result.size, f"out has size {out.shape}, but the result has {result.size} elements")
+    return result.swapaxes(1, 2).reshape(out.shape)
+
+
+def _decode(
+    query: Array, key: Array, value: Array, heads: int, lengths: Array, edits: Sequence[Edit]
+) -> Array:
+    """One query for each sequence."""
+    q = _packed("query", query, heads).swapaxes(0, 2)
+    queries, keys = attending.padded("query", q), attending.padded("context_lens", key, lengths)
+    return attending.attend(q, key, value, queries, keys, edits).output
+
+
+@lowering(schema=f"atb::_npu_paged_attention({PAGED}, {_OUT}, *, Tensor? workspace=None) -> ()", **_OPTIONS)
+def paged_attention(
+    query: Array,
+    key_cache: Array,
+    value_cache: Array,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    block_table: Array,
+    context_lens: Array,
+    out: Array,
+) -> Array:
+    k, v = (_paged(x, num_kv_heads or num_heads, block_table, context_lens) for x in (key_cache, value_cache))
+    return _into(out, _decode(query, k, v, num_heads, context_lens, [attending.scaling(scale_value)]))
+
+
+@lowering(
+    schema=f"""atb::_npu_paged_attention_mla(Tensor query, Tensor key_cache, {_HEADS}, {_TABLE}, int mla_vheadsize,
+    {_OUT}) -> ()""",
+    forwards=paged_attention,
+    **_OPTIONS,
+)
+def latent_attention(key_cache: Array, mla_vheadsize: int, **arguments: Any) -> Array:
+    """The values are the first features of the keys."""
+    return paged_attention(key_cache=key_cache, value_cache=key_cache[..., :mla_vheadsize], **arguments)
+
+
+@lowering(
+    schema=f"""atb::_npu_paged_attention_quant({PAGED}, int quant_type, int outdata_type, Tensor k_descale,
+    Tensor v_descale, {_OUT}) -> ()""",
+    forwards=paged_attention,
+    **{**_OPTIONS, "ignores": ("outdata_type",)},
+)
+def quantised_attention(
+    query: Array, quant_type: int, k_descale: Array, v_descale: Array, **arguments: Any
+) -> Array:
+    """Queries, keys and values are int8, and each head has a scale for its scores and one for its result."""
+    if quant_type != 3:
+        unsupported(f"quant_type={quant_type}")
+    expect(query.dtype == np.int8 and query.ndim == 3, "query must be int8, and [token, head, feature]")
+    expect(
+        k_descale.shape == v_descale.shape == query.shape[1:2], "the descales have one value for each head"
+    )
+    return paged_attention(query=query * k_descale[:, None], **arguments) * v_descale[:, None]
+
+
+@lowering(
+    schema=f"atb::_npu_flash_attention({_QKV}, Tensor mask, Tensor seq_len, {_HEADS_LAST}, {_OUT}) -> ()",
+    **_OPTIONS,
+)
+@lowering(
+    schema=f"atb::_npu_flash_attention_unpad({_QKV}, Tensor seq_len, {_HEADS_LAST}, {_OUT}) -> ()", **_OPTIONS
+)
+@lowering(
+    schema=f"""atb::_npu_flash_attention_unpad_v2({_QKV}, Tensor seq_len, {_HEADS_LAST}, *, int? kernel_type=0,
+    {_OUT}) -> ()""",
+    **_OPTIONS,
+)
+def flash_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    seq_len: Array,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    out: Array,
+    mask: Array | None = None,
+) -> Array:
+    """An fp16 mask is added to the scores. A bf16 one is nonzero where a key is hidden."""
+    q = _packed("query", query, num_heads)
+    k, v = (_packed("key and value", x, num_kv_heads or num_heads) for x in (key, value))
+    queries, keys = (attending.packed("seq_len", x.shape[2], seq_len.cumsum()) for x in (q, k))
+    edits = [attending.scaling(scale_value)]
+    if mask is not None:
+        table = mask[:, None] if mask.ndim == 3 else mask
+        attending.check_table("mask", table, num_heads, queries, keys, is_packed=True)
+        edits.append(
+            attending.adding(jnp.where(table != 0, -jnp.inf, 0) if mask.dtype == jnp.bfloat16 else table)
+        )
+    return _into(out, attending.attend(q, k, v, queries, keys, edits).output)
+
+
+def _prefill(
+    query: Array,
+    key_cache: Array,
+    value_cache: Array,
+    block_table: Array,
+    context_lens: Array,
+    seq_len: Array,
+    num_kv_heads: int,
+    num_heads: int,
+    scale_value: float,
+    out: Array,
+    edits: Sequence[Edit] = (),
+) -> Array:
+    """Several new queries for each sequence, whose keys are already in the cache."""
+    q = _packed("query", query, num_heads)
+    k, v = (_paged(x, num_kv_heads or num_heads, block_table, context_lens) for x in (key_cache, value_cache))
+    queries = attending.packed("seq_len", q.shape[2], seq_len.cumsum())
+    keys = attending.padded("context_lens", k, context_lens).flattened()
+    k, v = attending.end_to_end(k), attending.end_to_end(v)
+    return _into(
+        out, attending.attend(q, k, v, queries, keys, [attending.scaling(scale_value), *edits]).output
+    )
+
+
+_CHUNKED = f"{_CACHED}, {_TABLE}, Tensor mask, Tensor seq_len, {_HEADS}"
+
+
+@lowering(
+    schema=f"atb::_npu_paged_attention_splitfuse({_CHUNKED}, {_OUT}) -> ()", forwards=_prefill, **_OPTIONS
+)
+@lowering(
+    schema=f"atb::_npu_paged_attention_splitfuse_v2({_CHUNKED}, *, int? mask_type=5, {_OUT}) -> ()",
+    forwards=_prefill,
+    **_OPTIONS,
+)
+def chunked_attention(mask: Array, mask_type: int | None = 3, **arguments: Any) -> Array:
+    """Mask type 3 has a row for each query, which is added to its scores. Type 5 stands for a causal mask."""
+    if mask_type in (5, None):
+        return _prefill(**arguments, edits=[_CAUSAL])
+    if mask_type != 3:
+        unsupported(f"mask_type={mask_type}")
+    expect(
+        mask.ndim == 2 and mask.shape[0] >= arguments["query"].shape[0],
+        f"mask of size {mask.shape} needs a row for each query",
+    )
+    checks.require(
+        arguments["context_lens"] <= mask.shape[1], RuntimeError, "mask is narrower than the longest sequence"
+    )
+    return _prefill(**arguments, edits=[lambda scores, grid: scores + grid._replace(i=grid.row).pick(mask)])
+
+
+@lowering(
+    schema=f"""atb::_npu_flash_attention_qlens({_CACHED}, Tensor block_table, Tensor mask, Tensor seq_len,
+    Tensor context_lens, {_HEADS}, {_OUT}) -> ()""",
+    forwards=_prefill,
+    **{**_OPTIONS, "ignores": ("mask",)},
+)
+@lowering(
+    schema=f"""atb::_npu_flash_attention_prefix_v2.out({_CACHED}, Tensor block_table, Tensor mask, SymInt[] seq_len,
+    SymInt[] context_lens, *, Tensor? slopes=None, int kernel_type=1, int mask_type=3, int num_kv_heads=0,
+    int num_heads=0, float scale_value=1, {_OUT}) -> Tensor(a!)""",
+    forwards=_prefill,
+    **{**_OPTIONS, "ignores": ("mask", "kernel_type")},
+)
+def prefix_attention(mask_type: int = 3, slopes: Array | None = None, **arguments: Any) -> Array:
+    """The mask only stands for a causal one. Types 4 and 5 add ALiBi, by distance or its root."""
+    expect(
+        mask_type == 3 or (mask_type in (4, 5) and slopes is not None),
+        "mask_type must be 3, or 4 or 5 with slopes",
+    )
+
+    def alibi(scores: Array, grid: Grid) -> Array:
+        distance = jnp.maximum(grid.distance, 0).astype(scores.dtype)
+        return scores + jnp.asarray(slopes)[:, None, None] * (
+            jnp.sqrt(distance) if mask_type == 5 else distance
+        )
+
+    return _prefill(**arguments, edits=[_CAUSAL] if mask_type == 3 else [alibi, _CAUSAL])

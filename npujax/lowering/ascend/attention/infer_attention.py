@@ -1,0 +1,305 @@
+"""Attention for inference. The prompt, incremental and fused ops are one function under several schemas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from npujax.lowering import checks
+from npujax.lowering.ascend.attention import attending, paging
+from npujax.lowering.ascend.attention.attending import Tokens, from_layout, to_layout
+from npujax.lowering.ascend.define import Dtypes, expect, expect_one_of, unsupported
+from npujax.lowering.registry import lowering
+from npujax.precision import Precision, is_float
+
+_LAYOUTS = (
+    *("BSH", "BSND", "BNSD", "NSD", "TND", "NTD", "TND_NTD", "NTD_TND"),
+    *("BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
+)
+_UNLIMITED = 2147483647
+
+
+def _by_token(cache: Array, heads: int, block_size: int) -> Array:
+    """A paged cache as [block, token, head, feature]."""
+    expect(3 <= cache.ndim <= 5, f"a paged cache has 3 to 5 dimensions, but got size {cache.shape}")
+    if cache.ndim == 5:  # [block, head, piece, token, width]
+        cache = jnp.moveaxis(cache, 3, 1)
+    elif cache.ndim == 4 and cache.shape[1:3] == (heads, block_size):
+        cache = cache.swapaxes(1, 2)
+    expect(
+        cache.shape[1] == block_size,
+        f"block_size is {block_size}, but the cache's blocks hold {cache.shape[1]} tokens",
+    )
+    return cache.reshape(*cache.shape[:2], heads, -1)
+
+
+def _dequantised(x: Array, scale: Array | None, offset: Array | None, mode: int) -> Array:
+    """The modes give a scale to each channel (or to all), token, head, or head and token."""
+    if x.dtype == np.int32:
+        unsupported("keys and values in int4")
+    expect((scale is None) == is_float(x.dtype), "keys and values take a scale if and only if they are int8")
+    if scale is None:
+        return x
+    if mode not in range(4):
+        unsupported(f"dequantisation mode {mode}")
+    batch, heads, length, width = x.shape
+    shape = [(1, heads, 1, width), (batch, 1, -1, 1), (1, heads, 1, 1), (batch, heads, -1, 1)][mode]
+
+    def spread(factor: Array) -> Array:
+        factor = factor.astype(jnp.float32)
+        return factor.reshape(()) if factor.size == 1 else factor.reshape(shape)[:, :, :length]
+
+    return (x if offset is None else x + spread(offset)) * spread(scale)
+
+
+def _quantised(x: Array, scale: Array, offset: Array | None) -> Array:
+    def spread(factor: Array) -> Array:
+        return factor.reshape(() if factor.size == 1 else (x.shape[1], 1, x.shape[3]))
+
+    return (
+        jnp.round(x * spread(scale) + (0 if offset is None else spread(offset)))
+        .clip(-128, 127)
+        .astype(jnp.int8)
+    )
+
+
+def _after_prefix(keys: Tokens, size: int, length: Array | None) -> Tokens:
+    """With a shared prefix in front of each sequence, of whose `size` tokens `length` are real."""
+    real = jnp.int32(size) if length is None else length.reshape(()).astype(jnp.int32)
+    checks.require((real >= 0) & (real <= size), RuntimeError, f"the shared prefix has only {size} tokens")
+    batch, position = keys.position.shape[0], jnp.arange(size, dtype=jnp.int32)
+    position = jnp.broadcast_to(jnp.where(position < real, position, _UNLIMITED), (batch, size))
+    position = jnp.concatenate([position, keys.position + real], 1)
+    return Tokens(jnp.broadcast_to(keys.sequence[:, :1], position.shape), position, keys.lengths + real)
+
+
+def infer_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    input_layout: str,
+    num_heads: int,
+    num_key_value_heads: int,
+    scale: float,
+    pse_shift: Array | None,
+    atten_mask: Array | None,
+    actual_seq_lengths_kv: Array | None,
+    quant_scale2: Array | None,
+    quant_offset2: Array | None,
+    dtypes: Dtypes,
+    actual_seq_lengths: Array | None = None,
+    sparse_mode: int = 0,
+    pre_tokens: int = _UNLIMITED,
+    next_tokens: int = _UNLIMITED,
+    block_table: Array | None = None,
+    block_size: int = 0,
+    query_rope: Array | None = None,
+    key_rope: Array | None = None,
+    learnable_sink: Array | None = None,
+    key_shared_prefix: Array | None = None,
+    value_shared_prefix: Array | None = None,
+    actual_shared_prefix_len: Array | None = None,
+    antiquant_scale: Array | None = None,
+    antiquant_offset: Array | None = None,
+    antiquant_mode: int = 0,
+    key_antiquant_scale: Array | None = None,
+    key_antiquant_offset: Array | None = None,
+    key_antiquant_mode: int = 0,
+    value_antiquant_scale: Array | None = None,
+    value_antiquant_offset: Array | None = None,
+    value_antiquant_mode: int = 0,
+    softmax_lse_flag: bool = False,
+    inner_precise: int = 1,
+) -> tuple[Array, Array]:
+    expect_one_of("input_layout", input_layout, _LAYOUTS)
+    expect_one_of("sparse_mode", sparse_mode, range(10))
+    expect_one_of("inner_precise", inner_precise, range(4))
+    expect(num_heads > 0 and num_key_value_heads >= 0, "the numbers of heads must be positive")
+    expect((query_rope is None) == (key_rope is None), "query_rope and key_rope go together")
+    expect(
+        (key_shared_prefix is None) == (value_shared_prefix is None), "the two shared prefixes go together"
+    )
+    expect(atten_mask is not None or not sparse_mode, f"sparse_mode {sparse_mode} needs an atten_mask")
+    if not is_float(query.dtype):
+        unsupported(f"a query in {query.dtype}")
+    expect(
+        dtypes["key"] == dtypes["value"]
+        and (dtypes["key"] == dtypes["query"] or not is_float(dtypes["key"])),
+        "query, key and value must have one dtype, unless the last two are quantised",
+    )
+    layout, groups = input_layout.partition("_")[0], num_key_value_heads or num_heads
+    is_packed, is_paged = "T" in layout, block_table is not None
+    expect(
+        key_shared_prefix is None or not (is_packed or is_paged), "a shared prefix needs padded, unpaged keys"
+    )
+
+    def cached(name: str, x: Array, prefix: Array | None = None) -> Array:
+        if block_table is not None:
+            expect(actual_seq_lengths_kv is not None, "a paged cache needs the lengths of its sequences")
+            return paging.sequences(
+                _by_token(x, groups, block_size), block_table, jnp.asarray(actual_seq_lengths_kv)
+            )
+        x = from_layout(name, x, layout, groups)
+        if prefix is None:
+            return x
+        return jnp.concatenate(
+            [from_layout(f"{name}_shared_prefix", prefix, layout, groups).repeat(x.shape[0], 0), x], 2
+        )
+
+    if antiquant_scale is not None and key_antiquant_scale is None:
+        expect(
+            antiquant_scale.shape[:1] == (2,), "antiquant_scale holds the keys' scales and then the values'"
+        )
+        key_antiquant_scale, value_antiquant_scale = antiquant_scale
+        key_antiquant_offset, value_antiquant_offset = (
+            (None, None) if antiquant_offset is None else antiquant_offset
+        )
+        key_antiquant_mode = value_antiquant_mode = antiquant_mode
+    q = from_layout("query", query, layout, num_heads)
+    k, v = cached("key", key, key_shared_prefix), cached("value", value, value_shared_prefix)
+    k = _dequantised(k, key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
+    v = _dequantised(v, value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
+    if query_rope is not None and key_rope is not None:
+        q = jnp.concatenate([q, from_layout("query_rope", query_rope, layout, num_heads)], -1)
+        k = jnp.concatenate([k, cached("key_rope", key_rope)], -1)
+
+    decoding = not is_packed and q.shape[2] == 1
+    if is_packed:
+        queries = attending.packed("the list of query lengths", q.shape[2], actual_seq_lengths)
+    else:
+        queries = attending.padded("the list of query lengths", q, None if decoding else actual_seq_lengths)
+    if is_packed and not is_paged:
+        keys = attending.packed("the list of key lengths", k.shape[2], actual_seq_lengths_kv)
+    elif key_shared_prefix is not None:
+        size = key_shared_prefix.shape[layout.index("S")]
+        keys = attending.padded("the list of key lengths", k[:, :, size:], actual_seq_lengths_kv)
+        keys = _after_prefix(keys, size, actual_shared_prefix_len)
+    else:
+        keys = attending.padded("the list of key lengths", k, actual_seq_lengths_kv)
+    if is_packed and is_paged:
+        k, v, keys = attending.end_to_end(k), attending.end_to_end(v), keys.flattened()
+
+    def check(table: Array, name: str = "atten_mask") -> None:
+        ragged = is_packed or is_paged or key_shared_prefix is not None
+        attending.check_table(name, table, num_heads, queries, keys, is_packed=ragged)
+
+    edits = [attending.scaling(scale)]
+    if inner_precise & 1 and not decoding and dtypes["query"] == np.float16:  # The high-performance mode.
+        edits.insert(0, lambda scores, grid: scores.astype(jnp.float16).astype(scores.dtype))
+    if pse_shift is not None:
+        check(pse_shift, "pse_shift")
+        edits.append(attending.adding(pse_shift))
+    if atten_mask is not None:
+        if decoding and atten_mask.shape[-2:] != attending.COMPRESSED:
+            atten_mask, sparse_mode = atten_mask[:, None] if atten_mask.ndim == 2 else atten_mask, 1
+        atten_mask = atten_mask[:, None] if atten_mask.ndim == 3 else atten_mask
+        edits.append(attending.sparse_mask(atten_mask, sparse_mode, pre_tokens, next_tokens, check))
+    result = attending.attend(q, k, v, queries, keys, edits, sink=learnable_sink)
+    output = result.output if quant_scale2 is None else _quantised(result.output, quant_scale2, quant_offset2)
+    lse = (
+        to_layout(result.log_sum_exp, "TND" if is_packed else "BNSD")
+        if softmax_lse_flag
+        else jnp.zeros(0, jnp.float32)
+    )
+    return to_layout(output, input_layout.rpartition("_")[2]), lse
+
+
+def _tensors(names: str) -> str:
+    return ", ".join(f"Tensor? {name}=None" for name in names.split())
+
+
+_QKV = "Tensor query, Tensor key, Tensor value, *"
+_WINDOW = f"int pre_tokens={_UNLIMITED}, int next_tokens={_UNLIMITED}"
+_INT8 = "dequant_scale1 quant_scale1 dequant_scale2 quant_scale2 quant_offset2"
+_DTYPES = """query key value query_rope key_rope key_shared_prefix value_shared_prefix dequant_scale_query
+    dequant_scale_key dequant_scale_value dequant_scale_key_rope out"""
+
+PARAMETERS = {
+    "npu_fused_infer_attention_score": f"""{_QKV}, {_tensors("pse_shift atten_mask")},
+        SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, {_tensors(_INT8)},
+        {_tensors("antiquant_scale antiquant_offset key_antiquant_scale key_antiquant_offset")},
+        {_tensors("value_antiquant_scale value_antiquant_offset block_table query_padding_size")},
+        {_tensors("kv_padding_size key_shared_prefix value_shared_prefix")},
+        SymInt[]? actual_shared_prefix_len=None, {_tensors("query_rope key_rope key_rope_antiquant_scale")},
+        int num_heads=1, float scale=1.0, {_WINDOW}, str input_layout="BSH", int num_key_value_heads=0,
+        int sparse_mode=0, int inner_precise=0, int block_size=0, int antiquant_mode=0,
+        int key_antiquant_mode=0, int value_antiquant_mode=0, bool softmax_lse_flag=False""",
+    "npu_fused_infer_attention_score_v2": f"""{_QKV}, {_tensors("query_rope key_rope pse_shift atten_mask")},
+        SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None,
+        {_tensors("block_table dequant_scale_query dequant_scale_key dequant_offset_key")},
+        {_tensors("dequant_scale_value dequant_offset_value dequant_scale_key_rope quant_scale_out")},
+        {_tensors("quant_offset_out quant_scale_p learnable_sink")}, int num_query_heads=1,
+        int num_key_value_heads=0, float softmax_scale=1.0, {_WINDOW}, str input_layout="BSH",
+        int sparse_mode=0, int block_size=0, int query_quant_mode=0, int key_quant_mode=0,
+        int value_quant_mode=0, int inner_precise=0, bool return_softmax_lse=False,
+        {", ".join(f"int? {name}_dtype=None" for name in _DTYPES.split())}""",
+}
+_V2_NAMES = {
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "return_softmax_lse": "softmax_lse_flag",
+    **{f"quant_{part}_out": f"quant_{part}2" for part in ("scale", "offset")},
+    **{f"{x}_quant_mode": f"{x}_antiquant_mode" for x in ("key", "value")},
+    **{
+        f"dequant_{part}_{x}": f"{x}_antiquant_{part}"
+        for part in ("scale", "offset")
+        for x in ("key", "value")
+    },
+}
+_OPTIONS: dict[str, Any] = {
+    "precision": Precision.MATMUL,
+    "keep": (
+        *("key", "value", "key_rope", "pse_shift", "learnable_sink", "quant_scale2", "quant_offset2"),
+        *(f"{x}antiquant_{part}" for x in ("", "key_", "value_") for part in ("scale", "offset")),
+        *(name for name in _V2_NAMES if "quant" in name),
+    ),
+    "runtime": (
+        "actual_seq_lengths",
+        "actual_seq_lengths_kv",
+        "actual_seq_qlen",
+        "actual_seq_kvlen",
+        "actual_shared_prefix_len",
+    ),
+}
+
+for _name, _parameters in PARAMETERS.items():
+    _out = f"{_name}.out({_parameters}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor(a!), Tensor(a!))"
+    _define = lowering(
+        schema=f"{_name}({_parameters}) -> (Tensor, Tensor)",
+        wide=(1,),
+        renames=_V2_NAMES,
+        forms=(_out,),
+        **_OPTIONS,
+    )
+    _define(infer_attention)
+
+
+@lowering(
+    schema=f"""npu_prompt_flash_attention({_QKV}, {_tensors("padding_mask atten_mask pse_shift")},
+    SymInt[]? actual_seq_lengths=None, {_tensors(_INT8.replace("dequant", "deq"))}, int num_heads=1,
+    float scale_value=1.0, int pre_tokens={_UNLIMITED}, int next_tokens=0, str input_layout="BSH",
+    int num_key_value_heads=0, SymInt[]? actual_seq_lengths_kv=None, int sparse_mode=0) -> Tensor""",
+    forwards=infer_attention,
+    renames={"scale_value": "scale"},
+    **_OPTIONS,
+)
+def prompt_flash_attention(**arguments: Any) -> Array:
+    return infer_attention(**arguments)[0]
+
+
+@lowering(
+    schema=f"""npu_incre_flash_attention({_QKV}, {_tensors("padding_mask atten_mask pse_shift")},
+    SymInt[]? actual_seq_lengths=None, {_tensors(f"antiquant_scale antiquant_offset block_table {_INT8}")},
+    Tensor? kv_padding_size=None, int num_heads=1, float scale_value=1.0, str input_layout="BSH",
+    int num_key_value_heads=0, int block_size=0, int inner_precise=1) -> Tensor""",
+    forwards=infer_attention,
+    renames={"scale_value": "scale", "actual_seq_lengths": "actual_seq_lengths_kv"},
+    **_OPTIONS,
+)
+def incre_flash_attention(**arguments: Any) -> Array:
+    return infer_attention(**arguments)[0]

@@ -1,0 +1,1 @@
+"""Boxes and regions, for object detection."""

@@ -1,0 +1,1 @@
+"""Norms, activations, losses and the other parts of a network."""

@@ -1,0 +1,309 @@
+"""Sorting tokens by expert, and merging the experts' results back.
+
+Each token makes k choices of an expert. A choice is numbered by its place in the flattened (tokens, k) table,
+and is given a slot: a row of the sorted tokens. The slot of a choice that was dropped is -1.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from npujax.lowering.ascend.define import expect, expect_one_of, unsupported
+from npujax.lowering.ascend.quantisation.integers import quantise, quantise_rows
+from npujax.lowering.aten.sorting import sort
+from npujax.lowering.checks import in_bounds, require
+from npujax.lowering.registry import lowering
+from npujax.precision import Precision
+
+_PLAIN, _STATIC, _DYNAMIC = -1, 0, 1
+_LAST = jnp.iinfo(jnp.int32).max
+
+
+def _order(experts: Array) -> Array:
+    return sort(experts.ravel(), dim=0, descending=False)[1].astype(jnp.int32)
+
+
+def _inverse(order: Array) -> Array:
+    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+
+
+def _rows(x: Array, index: Array) -> Array:
+    """Zeros where the index is out of range."""
+    if not len(x):
+        return jnp.zeros((*index.shape, *x.shape[1:]), x.dtype)
+    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _choices_per_token(x: Array, experts: Array) -> int:
+    expect(x.ndim == 2, f"the tokens must be a matrix, but got {x.shape}")
+    expect(experts.dtype.kind == "i", f"the experts must be integers, but got {experts.dtype}")
+    expect(
+        experts.ndim in (1, 2) and len(experts) == len(x),
+        f"the experts {experts.shape} must have a row for each of {len(x)} tokens",
+    )
+    return experts.shape[1] if experts.ndim == 2 else 1
+
+
+def _check_slots(slots: Array, limit: int) -> None:
+    require((slots >= -1) & (slots < limit), IndexError, f"row {{}} is out of bounds for {limit} rows", slots)
+
+
+@lowering(
+    schema="""npu_moe_token_permute(Tensor tokens, Tensor indices, int? num_out_tokens=None,
+    bool padded_mode=False) -> (Tensor, Tensor)""",
+    grad=(0,),
+)
+def token_permute(tokens: Array, indices: Array, num_out_tokens: int | None) -> tuple[Array, Array]:
+    k, order = _choices_per_token(tokens, indices), _order(indices)
+    return _rows(tokens, order[: num_out_tokens or None] // k), _inverse(order)
+
+
+@lowering(
+    schema="""npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,
+    bool padded_mode=False, int[]? restore_shape=None) -> Tensor""",
+    grad=True,
+    ignores=("restore_shape",),
+)
+def token_unpermute(permuted_tokens: Array, sorted_indices: Array, probs: Array | None) -> Array:
+    """The rows that `num_out_tokens` cut off count as zeros."""
+    expect(permuted_tokens.ndim == 2, f"permuted_tokens must be a matrix, but got {permuted_tokens.shape}")
+    expect(sorted_indices.ndim == 1, f"sorted_indices must be a vector, but got {sorted_indices.shape}")
+    _check_slots(sorted_indices, max(len(permuted_tokens), len(sorted_indices)))
+    if probs is None:
+        return _rows(permuted_tokens, sorted_indices)
+    expect(
+        probs.ndim == 2 and probs.size == sorted_indices.size,
+        f"probs {probs.shape} must be a matrix with an element for each of {sorted_indices.size} indices",
+    )
+    return (_rows(permuted_tokens, sorted_indices.reshape(probs.shape)) * probs[..., None]).sum(1)
+
+
+@lowering(
+    schema="""npu_moe_init_routing(Tensor x, Tensor row_idx, Tensor expert_idx, int active_num)
+    -> (Tensor, Tensor, Tensor)""",
+    precision=Precision.EXACT,
+)
+def init_routing(x: Array, row_idx: Array, expert_idx: Array, active_num: int) -> tuple[Array, Array, Array]:
+    """Here `row_idx` numbers the choices, column by column."""
+    k, order = _choices_per_token(x, expert_idx), _order(expert_idx)
+    expect(row_idx.shape == expert_idx.shape, f"row_idx must be {expert_idx.shape}, but got {row_idx.shape}")
+    expect(active_num >= 0, f"active_num must not be negative, but got {active_num}")
+    choices = in_bounds(row_idx.ravel(), row_idx.size, 0).astype(jnp.int32)[order]
+    return _rows(x, choices[: active_num * k] % len(x)), _inverse(choices), expert_idx.ravel()[order]
+
+
+class Routing(NamedTuple):
+    order: Array
+    """The choices, sorted by expert."""
+    slots: Array
+    """By choice."""
+    tokens: Array
+    """By slot, and -1 if it is empty."""
+    experts: Array
+    """By slot, counted from the first active expert."""
+    counts: Array
+    """By active expert, before any choice is dropped."""
+
+
+def _route(x: Array, expert_idx: Array, active: range, limit: int, capacity: int | None) -> Routing:
+    """With a `capacity`, each expert has that many slots. Otherwise they are packed, `limit` at most."""
+    k, chosen = _choices_per_token(x, expert_idx), expert_idx.ravel()
+    order = _order(jnp.where(chosen < active.start, _LAST, chosen))
+    expert = chosen[order] - active.start
+    kept = (expert >= 0) & (expert < (len(active) or _LAST))
+    counts = jnp.zeros(len(active), jnp.int64).at[expert].add(1, mode="drop", wrap_negative_indices=False)
+    slot = jnp.arange(len(order))
+    if capacity is None:
+        total = min(limit, len(order)) if limit > 0 else len(order)
+    else:
+        expect(active and capacity > 0, "drop_pad_mode 1 needs a positive expert_num and expert_capacity")
+        rank = slot - _rows(counts.cumsum() - counts, expert)
+        total, slot, kept = len(active) * capacity, expert * capacity + rank, kept & (rank < capacity)
+    slot = jnp.where(kept, slot, -1).astype(jnp.int32)
+
+    def by_slot(values: Array) -> Array:
+        return (
+            jnp.full(total, -1, values.dtype).at[slot].set(values, mode="drop", wrap_negative_indices=False)
+        )
+
+    return Routing(
+        order, jnp.zeros_like(slot).at[order].set(slot), by_slot(order // k), by_slot(expert), counts
+    )
+
+
+def _expand(
+    x: Array, routing: Routing, quant_mode: int, scale: Array | None, offset: Array | None
+) -> tuple[Array, Array]:
+    """The sorted tokens, and the scale of each."""
+    rows, no_scale = _rows(x, routing.tokens), jnp.zeros(len(routing.tokens), jnp.float32)
+    if quant_mode == _PLAIN:
+        expect(scale is None or scale.shape == (len(x),), f"scale must have the shape ({len(x)},)")
+        return rows, no_scale if scale is None else _rows(scale, routing.tokens)
+    rows = rows.astype(jnp.float32)
+    if quant_mode == _STATIC:
+        expect(scale is not None and scale.size == 1, "static quantisation needs a scale of one element")
+        assert scale is not None
+        return jnp.where(routing.tokens[:, None] < 0, 0, quantise(rows, scale, offset)), no_scale
+    if scale is not None and x.size:
+        shapes = [(count, x.shape[1]) for count in (1, len(routing.counts))]
+        expect_one_of("the shape of scale", scale.shape, shapes)
+        rows *= scale if len(scale) == 1 else _rows(scale, routing.experts)
+    return quantise_rows(rows)
+
+
+def _by_expert(rows: Array, experts: int, capacity: int | None) -> Array:
+    return rows if capacity is None else rows.reshape(experts, capacity, rows.shape[1])
+
+
+@lowering(
+    schema="""npu_moe_init_routing_v2(Tensor x, Tensor expert_idx, *, Tensor? scale=None, Tensor? offset=None,
+    int active_num=-1, int expert_capacity=-1, int expert_num=-1, int drop_pad_mode=0,
+    int expert_tokens_num_type=0, bool expert_tokens_num_flag=False, int quant_mode=-1,
+    int[2] active_expert_range=[], int row_idx_type=0, int? x_dtype=None)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    precision=Precision.EXACT,
+)
+def init_routing_v2(
+    x: Array,
+    expert_idx: Array,
+    scale: Array | None,
+    offset: Array | None,
+    active_num: int,
+    expert_capacity: int,
+    expert_num: int,
+    drop_pad_mode: int,
+    expert_tokens_num_type: int,
+    expert_tokens_num_flag: bool,
+    quant_mode: int,
+    active_expert_range: tuple[int, ...],
+    row_idx_type: int,
+) -> tuple[Array, Array, Array, Array]:
+    if quant_mode > _DYNAMIC:
+        unsupported(f"quant_mode={quant_mode}")
+    expect_one_of("quant_mode", quant_mode, (_PLAIN, _STATIC, _DYNAMIC))
+    expect_one_of("drop_pad_mode", drop_pad_mode, (0, 1))
+    expect_one_of("row_idx_type", row_idx_type, (0,) if drop_pad_mode else (0, 1))
+    expect_one_of("expert_tokens_num_type", expert_tokens_num_type, range(3))
+    active = range(*active_expert_range or (max(expert_num, 0),))
+    if active_expert_range:
+        expect(active and active.start >= 0, f"active_expert_range {active_expert_range} holds no expert")
+        expect(expert_num <= 0 or active.stop <= expert_num, f"there are only {expert_num} experts")
+    expect(active or not expert_tokens_num_flag, "counting tokens needs expert_num")
+    capacity = expert_capacity if drop_pad_mode else None
+    routing = _route(x, expert_idx, active, active_num, capacity)
+    rows, scales = _expand(x, routing, quant_mode, scale, offset)
+    counts = routing.counts
+    if expert_tokens_num_type == 2:
+        busy = jnp.nonzero(counts, size=max(expert_num, len(active)), fill_value=-1)[0]
+        counts = _rows(jnp.stack([jnp.arange(active.start, active.stop), counts], 1), busy)
+    elif expert_tokens_num_type == 0 and not drop_pad_mode:
+        counts = counts.cumsum()
+    return (
+        _by_expert(rows, len(active), capacity),
+        routing.order if row_idx_type else routing.slots,
+        counts,
+        scales,
+    )
+
+
+@lowering(
+    schema="""npu_moe_init_routing_quant(Tensor x, Tensor expert_idx, *, Tensor? scale=None, Tensor? offset=None,
+    int active_num=1024, int expert_capacity=0, int expert_num=256, int drop_pad_mode=0,
+    int expert_tokens_num_mode=0, bool expert_tokens_before_capacity_flag=False, int quant_mode=1)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
+    precision=Precision.EXACT,
+)
+def init_routing_quant(
+    x: Array,
+    expert_idx: Array,
+    scale: Array | None,
+    offset: Array | None,
+    active_num: int,
+    expert_capacity: int,
+    expert_num: int,
+    drop_pad_mode: int,
+    expert_tokens_num_mode: int,
+    expert_tokens_before_capacity_flag: bool,
+    quant_mode: int,
+) -> tuple[Array | None, ...]:
+    expect_one_of("quant_mode", quant_mode, (_STATIC, _DYNAMIC))
+    expect_one_of("drop_pad_mode", drop_pad_mode, (0, 1))
+    expect_one_of("expert_tokens_num_mode", expert_tokens_num_mode, range(3))
+    capacity = expert_capacity if drop_pad_mode else None
+    routing = _route(x, expert_idx, range(expert_num), active_num, capacity)
+    rows, scales = _expand(x, routing, quant_mode, scale, offset)
+    counts = routing.counts.astype(jnp.int32)
+    return (
+        _by_expert(rows, expert_num, capacity),
+        routing.slots,
+        None if drop_pad_mode else (None, counts.cumsum(dtype=jnp.int32), counts)[expert_tokens_num_mode],
+        counts if drop_pad_mode and expert_tokens_before_capacity_flag else None,
+        scales if quant_mode == _DYNAMIC else None,
+    )
+
+
+@lowering(
+    schema="npu_moe_compute_expert_tokens(Tensor sorted_expert_for_source_row, int num_expert) -> Tensor"
+)
+def compute_expert_tokens(sorted_expert_for_source_row: Array, num_expert: int) -> Array:
+    experts = sorted_expert_for_source_row
+    expect(experts.ndim == 1 and num_expert > 0, "expected a vector of experts, and a positive num_expert")
+    return jnp.searchsorted(experts, jnp.arange(num_expert), side="right").astype(experts.dtype)
+
+
+@lowering(
+    schema="""npu_moe_re_routing(Tensor tokens, Tensor expert_token_num_per_rank, *, Tensor? per_token_scales=None,
+    int expert_token_num_type=1, int idx_type=0, int? tokens_dtype=None)
+    -> (Tensor, Tensor, Tensor, Tensor)""",
+    precision=Precision.EXACT,
+)
+def re_routing(
+    tokens: Array, expert_token_num_per_rank: Array, per_token_scales: Array | None
+) -> tuple[Array, ...]:
+    """From tokens sorted by rank and then by expert, to the reverse."""
+    counts, total = expert_token_num_per_rank, len(tokens)
+    expect(
+        tokens.ndim == counts.ndim == 2,
+        f"tokens {tokens.shape} and the counts {counts.shape} must be matrices",
+    )
+    require(
+        counts.sum() == total, RuntimeError, f"the counts add up to {{}}, not to {total} tokens", counts.sum()
+    )
+    order = _order(jnp.searchsorted(counts.cumsum(), jnp.arange(total), side="right") % counts.shape[1])
+    scales = jnp.zeros(total, jnp.float32) if per_token_scales is None else _rows(per_token_scales, order)
+    return _rows(tokens, order), scales, order, counts.sum(0, dtype=counts.dtype)
+
+
+@lowering(
+    schema="""npu_moe_finalize_routing(Tensor expanded_permuted_rows, Tensor? skip1, Tensor? skip2, Tensor? bias,
+    Tensor? scales, Tensor expanded_src_to_dst_row, Tensor? export_for_source_row, int? drop_pad_mode=0,
+    int? k=1) -> Tensor"""
+)
+def finalize_routing(
+    expanded_permuted_rows: Array,
+    skip1: Array | None,
+    skip2: Array | None,
+    bias: Array | None,
+    scales: Array | None,
+    expanded_src_to_dst_row: Array,
+    export_for_source_row: Array | None,
+    drop_pad_mode: int | None,
+    k: int | None,
+) -> Array:
+    expect_one_of("drop_pad_mode", drop_pad_mode or 0, range(4))
+    expect(expanded_permuted_rows.ndim in (2, 3), "expanded_permuted_rows must have 2 or 3 dimensions")
+    expect(scales is None or scales.ndim == 2, "scales must be a matrix")
+    rows = expanded_permuted_rows.reshape(-1, expanded_permuted_rows.shape[-1])
+    slots, k = expanded_src_to_dst_row, (k or 1) if scales is None else scales.shape[1]
+    _check_slots(slots, max(len(rows), slots.size))
+    tokens = slots.size // k if scales is None else len(scales)
+    chosen = _rows(rows, slots.reshape(tokens, k) if drop_pad_mode in (2, 3) else slots.reshape(k, tokens).T)
+    if bias is not None:
+        expect(export_for_source_row is not None, "bias needs export_for_source_row")
+        assert export_for_source_row is not None
+        chosen += _rows(bias, in_bounds(export_for_source_row, len(bias), 0))
+    merged = (chosen if scales is None else chosen * scales[..., None]).sum(1)
+    return sum((skip for skip in (skip1, skip2) if skip is not None), merged)

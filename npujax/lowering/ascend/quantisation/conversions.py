@@ -1,0 +1,155 @@
+"""Conversions between floats and int8 or int4."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from npujax.lowering.ascend.define import Typed, expect, expect_one_of, unsupported
+from npujax.lowering.ascend.moe.groups import CUMULATIVE, group_ends, per_row
+from npujax.lowering.ascend.quantisation import integers
+from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
+from npujax.lowering.aten.arithmetic import quotient
+from npujax.lowering.checks import require
+from npujax.lowering.registry import lowering
+
+NARROW = ("int8", "int4")
+
+_DYNAMIC = """(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, int? dst_type=None,
+    str quant_mode="pertoken", float dst_type_max=0.0)"""
+
+
+def _along(name: str, parameter: Array, x: Array, axis: int) -> Array:
+    """One value, or one for each position on an axis, shaped to broadcast against `x`."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    expect(-x.ndim <= axis < x.ndim, f"axis {axis} is out of range for {x.shape}")
+    shape = tuple(n if i == axis % x.ndim else 1 for i, n in enumerate(x.shape))
+    expect(
+        parameter.shape in (shape, (x.shape[axis],)),
+        f"{name} {parameter.shape} must have one element, or one for each along axis {axis} of {x.shape}",
+    )
+    return parameter.reshape(shape)
+
+
+@lowering(
+    schema="""npu_quantize(Tensor self, Tensor scales, Tensor? zero_points, int dtype, int axis=1,
+    bool div_mode=True) -> Tensor"""
+)
+def quantize(
+    x: Array, scales: Array, zero_points: Array | None, dtype: int, axis: int, div_mode: bool
+) -> Array:
+    if div_mode:
+        target = dtype_named("dtype", dtype, ("int8", "uint8", "int32"))
+    else:  # Another kernel, to which int32 means packed int4 and most axes mean the last.
+        target = dtype_named("dtype", dtype, (*NARROW, "int32")).replace("int32", "int4")
+        expect(axis >= -2, f"axis must be at least -2 when div_mode is False, but got {axis}")
+        axis = min(axis, -1)
+    offset = None if zero_points is None else _along("zero_points", zero_points, x, axis)
+    return quantise(x, _along("scales", scales, x, axis), offset, target, divide=div_mode)
+
+
+@lowering(
+    schema="atb::_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()"
+)
+def quantize_per_tensor(x: Array, scale: Array, zero_point: Array, y: Array) -> Array:
+    expect(max(x.ndim, scale.ndim, zero_point.ndim) <= 8, "no tensor may have more than 8 dimensions")
+    expect(y.dtype == jnp.int8 and y.shape == x.shape, f"y must be int8 and have x's shape, {x.shape}")
+    return integers.to_integers(jnp.round(quotient(x, scale)) + (zero_point if zero_point.size else 0))
+
+
+@lowering(
+    schema="""npu_group_quant(Tensor x, Tensor scale, Tensor group_index, *, Tensor? offset=None,
+    int? dst_dtype=None) -> Tensor"""
+)
+def group_quant(
+    x: Array, scale: Array, group_index: Array, offset: Array | None, dst_dtype: int | None
+) -> Array:
+    expect(x.ndim == scale.ndim == 2, f"x {x.shape} and scale {scale.shape} must be matrices")
+    scales = per_row(scale, group_ends(group_index, CUMULATIVE, len(x)), len(x))
+    return quantise(x, scales, offset, dtype_named("dst_dtype", dst_dtype, NARROW))
+
+
+@lowering(
+    schema="""npu_anti_quant(Tensor x, Tensor scale, *, Tensor? offset=None, int? dst_dtype=None,
+    int? src_dtype=None) -> Tensor"""
+)
+def anti_quant(
+    x: Array, scale: Array, offset: Array | None, dst_dtype: int | None, src_dtype: int | None
+) -> Typed:
+    expect_one_of("the dtype of x", x.dtype.name, ("int8", "int32"))
+    dtype_named("src_dtype", src_dtype, ("int4", "int32") if x.dtype == jnp.int32 else ("int8",))
+    x = integers.activations(x).astype(jnp.float32)
+    shifted = x if offset is None else x + _along("offset", offset, x, -1)
+    target = dtype_named("dst_dtype", dst_dtype, ("float16", "bfloat16"))
+    return Typed(shifted * _along("scale", scale, x, -1), jnp.dtype(target))
+
+
+def _smoothed(x: Array, smooth_scales: Array | None, group_index: Array | None, quant_mode: str) -> Array:
+    expect_one_of("quant_mode", quant_mode, ("pertoken", "perchannel", "pertensor"))
+    if quant_mode != "pertoken":
+        unsupported(f"quant_mode={quant_mode!r}")
+    expect(x.ndim > 1, f"input must have at least 2 dimensions, but got {x.shape}")
+    if smooth_scales is None:
+        expect(group_index is None, "group_index needs smooth_scales")
+        return x
+    shape = (*(() if group_index is None else group_index.shape), x.shape[-1])
+    expect(smooth_scales.shape == shape, f"smooth_scales must be {shape}, but got {smooth_scales.shape}")
+    if group_index is None:
+        return x * smooth_scales
+    rows = math.prod(x.shape[:-1])
+    return x * per_row(smooth_scales, group_ends(group_index, CUMULATIVE, rows), rows).reshape(x.shape)
+
+
+@lowering(schema=f"npu_dynamic_quant{_DYNAMIC} -> (Tensor, Tensor)", wide=(1,))
+def dynamic_quant(
+    input: Array,
+    smooth_scales: Array | None,
+    group_index: Array | None,
+    dst_type: int | None,
+    quant_mode: str,
+) -> tuple[Array, Array]:
+    x = _smoothed(input, smooth_scales, group_index, quant_mode)
+    return quantise_rows(x, dtype_named("dst_type", dst_type, NARROW))
+
+
+@lowering(schema=f"npu_dynamic_quant_asymmetric{_DYNAMIC} -> (Tensor, Tensor, Tensor)", wide=(1, 2))
+def dynamic_quant_asymmetric(
+    input: Array,
+    smooth_scales: Array | None,
+    group_index: Array | None,
+    dst_type: int | None,
+    quant_mode: str,
+) -> tuple[Array, Array, Array]:
+    x, target = (
+        _smoothed(input, smooth_scales, group_index, quant_mode),
+        dtype_named("dst_type", dst_type, NARROW),
+    )
+    limits, top = jnp.iinfo(target), x.max(-1, keepdims=True)
+    scale = quotient(top - x.min(-1, keepdims=True), limits.max - limits.min)
+    scale = jnp.where(scale == 0, 1, scale)  # Any scale represents a constant row.
+    offset = limits.max - quotient(top, scale)
+    return quantise(x, scale, offset, target, divide=True), scale[..., 0], offset[..., 0]
+
+
+@lowering(schema="npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor")
+def trans_quant_param(scale: Array, offset: Array | None, round_mode: int | None) -> Array:
+    expect_one_of("round_mode", round_mode or 0, (0, 1))
+    expect(scale.dtype == jnp.float32, f"scale must be float32, but got {scale.dtype}")
+    expect(scale.ndim in (1, 2), f"scale must have 1 or 2 dimensions, but got {scale.shape}")
+    return integers.pack_scale(scale, offset, nearest=bool(round_mode))
+
+
+@lowering(
+    schema="npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",
+    ignores=("inner_k_tiles",),
+)
+def convert_weight_to_int4pack(weight: Array) -> Array:
+    if weight.dtype == jnp.float32:
+        unsupported("packing to float4")
+    expect(weight.dtype == jnp.int32, f"weight must be int32, but got {weight.dtype}")
+    expect(weight.ndim in (2, 3), f"weight must have 2 or 3 dimensions, but got {weight.shape}")
+    require((weight >= -8) & (weight < 8), RuntimeError, "the weight {} does not fit in int4", weight)
+    return integers.pack_int4(weight)

@@ -1,0 +1,136 @@
+"""What the quantised ops share: rounding to integers, int4 packing, and scales packed into int64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npujax.config.dtype_codes import NAMES
+from npujax.lowering.ascend.define import expect, expect_one_of, unsupported
+from npujax.lowering.aten.arithmetic import quotient
+
+_PER_WORD = 8
+_SHIFTS = np.arange(0, 32, 4, dtype=np.int32)
+_FP19 = np.uint32(0xFFFFE000)
+_OFFSET_BIT, _SIGNED_BIT = 37, 46
+
+
+def dtype_named(parameter: str, code: int | np.dtype | None, allowed: Sequence[str]) -> str:
+    """The name of the dtype that an argument stands for. The first of `allowed` is the default."""
+    if code is None:
+        return allowed[0]
+    name = code.name if isinstance(code, np.dtype) else NAMES.get(code, str(code))
+    if any(kind in name for kind in ("float8", "float6", "float4")):
+        unsupported(f"{parameter}={name}")
+    expect_one_of(parameter, name, allowed)
+    return name
+
+
+def pack_int4(x: Array) -> Array:
+    """Eight neighbours along the last axis become one int32, the first in its lowest bits."""
+    expect(x.ndim and x.shape[-1] % _PER_WORD == 0, f"int4 needs a last axis divisible by 8, not {x.shape}")
+    nibbles = x.astype(jnp.int32).reshape(*x.shape[:-1], x.shape[-1] // _PER_WORD, _PER_WORD) & 0xF
+    return (nibbles << _SHIFTS).sum(-1, dtype=jnp.int32)
+
+
+def unpack_int4(x: Array) -> Array:
+    nibbles = x[..., None] << (28 - _SHIFTS) >> 28
+    return nibbles.astype(jnp.int8).reshape(*x.shape[:-1], x.shape[-1] * _PER_WORD)
+
+
+def activations(x: Array) -> Array:
+    """A left factor, with one element for each value."""
+    return unpack_int4(x) if x.dtype == jnp.int32 else x
+
+
+def weights(weight: Array, depth: int) -> Array:
+    """A right factor as (..., depth, n). Packed int4 that was transposed has its words along the depth."""
+    expect(weight.ndim >= 2, f"a weight must have at least 2 dimensions, but got {weight.shape}")
+    if weight.dtype == jnp.int32:
+        weight = unpack_int4(weight) if weight.shape[-2] == depth else unpack_int4(weight.mT).mT
+    expect(weight.shape[-2] == depth, f"cannot multiply rows of {depth} by a weight of {weight.shape}")
+    return weight
+
+
+def product(a: Array, b: Array) -> Array:
+    """Integer factors accumulate in int32, exactly."""
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32 if a.dtype == b.dtype == jnp.int8 else None)
+
+
+def to_integers(x: Array, dtype: str = "int8") -> Array:
+    """Round half to even and saturate. int4 comes back packed."""
+    limits = jnp.iinfo(dtype)
+    rounded = jnp.clip(jnp.round(x), float(limits.min), float(limits.max))
+    return pack_int4(rounded) if dtype == "int4" else rounded.astype(dtype)
+
+
+def quantise(
+    x: Array, scale: Array, offset: Array | None, dtype: str = "int8", *, divide: bool = False
+) -> Array:
+    scale = scale.astype(x.dtype)
+    y = quotient(x, scale) if divide else x * scale
+    return to_integers(y if offset is None else y + offset.astype(x.dtype), dtype)
+
+
+def quantise_rows(x: Array, dtype: str = "int8") -> tuple[Array, Array]:
+    """Symmetric, with one scale for each row. A row of zeros has the scale 0."""
+    scale = quotient(jnp.abs(x).max(-1, keepdims=True, initial=0), jnp.iinfo(dtype).max)
+    return quantise(x, jnp.where(scale == 0, 1, scale), None, dtype, divide=True), scale[..., 0]
+
+
+def pack_scale(scale: Array, offset: Array | None = None, *, nearest: bool = False) -> Array:
+    """As the cube's output stage reads them: the top 19 bits of the scale, and a 9-bit offset."""
+    if nearest:
+        scale = lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=10)
+    word = (lax.bitcast_convert_type(scale, jnp.uint32) & _FP19).astype(jnp.int64) | 1 << _SIGNED_BIT
+    if offset is None:
+        return word
+    return word | (jnp.clip(jnp.round(offset), -256, 255).astype(jnp.int64) & 0x1FF) << _OFFSET_BIT
+
+
+def is_packed(scale: Array) -> bool:
+    return scale.dtype in (jnp.int64, jnp.uint64)
+
+
+def scale_of(scale: Array) -> Array:
+    """In fp32, whether it is packed or not."""
+    if is_packed(scale):
+        return lax.bitcast_convert_type(scale.astype(jnp.uint32), jnp.float32)
+    return scale.astype(jnp.float32)
+
+
+def offset_of(packed: Array) -> Array:
+    return (packed.astype(jnp.int64) << (55 - _OFFSET_BIT) >> 55).astype(jnp.float32)
+
+
+def dequantise(weight: Array, scale: Array, offset: Array | None = None, group_size: int = 0) -> Array:
+    """`scale` and `offset` are (..., groups, n): one row for each `group_size` rows of the weight."""
+    depth, groups = weight.shape[-2], scale.shape[-2]
+    expect(offset is None or offset.shape == scale.shape, "a weight's scale and offset must have one shape")
+    size = group_size or depth // groups
+    expect(size and -(-depth // size) == groups, f"{groups} groups of scales do not cover {depth} rows")
+
+    def spread(x: Array) -> Array:
+        return x if groups == 1 else jnp.repeat(x, size, -2)[..., :depth, :]
+
+    shifted = weight.astype(jnp.float32) + (0 if offset is None else spread(offset.astype(jnp.float32)))
+    return shifted * spread(scale_of(scale))
+
+
+def rescale(total: Array, scale: Array, row_scale: Array | None, bias: Array | None) -> Array:
+    """From an integer product to real values. An int32 bias goes in before the scales, a float one after."""
+    if bias is not None and bias.dtype == jnp.int32:
+        total, bias = total + bias, None
+    y = total.astype(jnp.float32) * scale_of(scale)
+    y = y if row_scale is None else y * row_scale.astype(jnp.float32)
+    return y if bias is None else y + bias.astype(jnp.float32)
+
+
+def rounded_to(y: Array, dtype: str, scale: Array) -> Array:
+    """What the output stage does last: for int8, add the offset that a packed scale holds, and round."""
+    if dtype != "int8":
+        return y
+    return to_integers(y + offset_of(scale) if is_packed(scale) else y)

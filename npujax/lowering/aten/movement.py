@@ -1,0 +1,95 @@
+"""Ops that copy, fill or rearrange, and compute nothing."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npujax.graph import Type
+from npujax.lowering.aten.indexing import axis_of
+from npujax.lowering.checks import require
+from npujax.lowering.primitives import cast
+from npujax.lowering.registry import lowering, pointwise
+from npujax.precision import Precision
+
+Ints = tuple[int, ...]
+
+
+@lowering("clone", "_to_copy", precision=Precision.EXACT)
+def copy(x: Array) -> Array:
+    return x
+
+
+def filler(op: str, value: Array, dtype: np.dtype) -> Array:
+    if value.ndim:
+        raise RuntimeError(
+            f"{op} only supports a 0-dimensional value tensor, but got tensor with {value.ndim} dimension(s)"
+        )
+    return cast(value, dtype)
+
+
+@lowering("fill", precision=Precision.EXACT, shape_only=("self",), meta=False)
+def fill(x: Type, value: Array) -> Array:
+    return jnp.broadcast_to(filler("fill_", value, x.dtype), x.shape)
+
+
+@lowering("zero", precision=Precision.EXACT, shape_only=("self",), meta=False)
+def zero(x: Type) -> Array:
+    return jnp.zeros(x.shape, x.dtype)
+
+
+@pointwise("masked_fill", precision=Precision.EXACT)
+def masked_fill(x: Array, mask: Array, value: Array) -> Array:
+    if value.dtype.kind == "c" and x.dtype.kind not in "cb":
+        require(
+            value.imag == 0, RuntimeError, f"value cannot be converted to type {x.dtype} without overflow"
+        )
+    return jnp.where(mask, filler("masked_fill_", value, x.dtype), x)
+
+
+@lowering("cat", precision=Precision.EXACT)
+def cat(tensors: tuple[Array, ...], dim: int, *, out: Type) -> Array:
+    return jnp.concatenate([cast(x, out.dtype) for x in tensors if x.size], dim)
+
+
+@lowering("flip", precision=Precision.EXACT)
+def flip(x: Array, dims: Ints) -> Array:
+    return jnp.flip(jnp.atleast_1d(x), dims)
+
+
+@lowering("roll", precision=Precision.EXACT, meta=False)
+def roll(x: Array, shifts: Ints, dims: Ints) -> Array:
+    if not shifts:
+        raise RuntimeError("roll: `shifts` required")
+    if len(shifts) != (len(dims) or 1):
+        raise RuntimeError(f"roll: shifts and dimensions must align. shifts: {len(shifts)}, dims:{len(dims)}")
+    if not x.size:
+        return x
+    if dims and not x.ndim:
+        raise IndexError(f"Dimension specified as {dims[0]} but tensor has no dimensions")
+    return jnp.roll(x, shifts, [axis_of(dim, x.ndim) for dim in dims] or None)
+
+
+@lowering("repeat", precision=Precision.EXACT, meta=False)
+def repeat(x: Array, repeats: Ints) -> Array:
+    if len(repeats) < x.ndim or min(repeats, default=0) < 0:
+        raise RuntimeError(
+            f"repeat: expected a non-negative count for each of {x.ndim} dimensions, but got {list(repeats)}"
+        )
+    return jnp.tile(x, repeats)
+
+
+def _diagonals(x: Array) -> Array:
+    """The diagonal that each element of the matrices lies on."""
+    return lax.broadcasted_iota(jnp.int64, x.shape[-2:], 1) - lax.broadcasted_iota(jnp.int64, x.shape[-2:], 0)
+
+
+@lowering("tril", precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
+def tril(x: Array, diagonal: Array | int) -> Array:
+    return jnp.where(_diagonals(x) <= diagonal, x, jnp.zeros_like(x))
+
+
+@lowering("triu", precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
+def triu(x: Array, diagonal: Array | int) -> Array:
+    return jnp.where(_diagonals(x) >= diagonal, x, jnp.zeros_like(x))

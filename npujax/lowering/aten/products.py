@@ -1,0 +1,153 @@
+"""The products other than plain `mm` and `addmm`: of vectors, of three factors, of ragged groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from npujax.lowering.aten.arithmetic import Number
+from npujax.lowering.aten.matmul import addmm, mm
+from npujax.lowering.checks import require
+from npujax.lowering.registry import lowering
+from npujax.precision import Precision
+
+
+@lowering("dot", precision=Precision.MATMUL)
+def dot(a: Array, b: Array) -> Array:
+    return a @ b
+
+
+@lowering("vdot", precision=Precision.MATMUL)
+def vdot(a: Array, b: Array) -> Array:
+    return a.conj() @ b
+
+
+@lowering("linalg_cross")
+def cross(a: Array, b: Array, *, dim: int) -> Array:
+    if a.dtype != b.dtype:
+        raise RuntimeError(f"linalg.cross: expected inputs of one dtype, but got {a.dtype} and {b.dtype}")
+    return jnp.cross(a, b, axis=dim)
+
+
+@lowering("addmv", precision=Precision.MATMUL)
+def addmv(x: Array, a: Array, v: Array, *, beta: Number, alpha: Number) -> Array:
+    return addmm(x[..., None], a, v[:, None], beta=beta, alpha=alpha)
+
+
+@lowering("addbmm", precision=Precision.MATMUL)
+def addbmm(x: Array, a: Array, b: Array, *, beta: Number, alpha: Number) -> Array:
+    """Summing over the batch is one product with a longer inner axis."""
+    if not x.dtype == a.dtype == b.dtype:
+        raise RuntimeError(f"addbmm: expected inputs of one dtype, but got {x.dtype}, {a.dtype}, {b.dtype}")
+    return addmm(x, lax.collapse(a.swapaxes(0, 1), 1, 3), lax.collapse(b, 0, 2), beta=beta, alpha=alpha)
+
+
+@lowering("_addmm_activation", precision=Precision.MATMUL)
+def addmm_activation(x: Array, a: Array, b: Array, *, beta: Number, alpha: Number, use_gelu: bool) -> Array:
+    y = addmm(x, a, b, beta=beta, alpha=alpha)
+    return jax.nn.gelu(y, approximate=False) if use_gelu else jnp.maximum(y, 0)
+
+
+@lowering("_int_mm", precision=Precision.EXACT)
+def int_mm(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32)
+
+
+@lowering("_weight_int8pack_mm")
+def int8_weight_mm(x: Array, weight: Array, scales: Array) -> Array:
+    return x @ weight.T.astype(x.dtype) * scales
+
+
+@lowering("_trilinear", precision=Precision.MATMUL, meta=False)
+def trilinear(
+    i1: Array,
+    i2: Array,
+    i3: Array,
+    expand1: Sequence[int],
+    expand2: Sequence[int],
+    expand3: Sequence[int],
+    sumdim: Sequence[int],
+    unroll_dim: int,
+) -> Array:
+    """An einsum in which each factor lists the axes that it lacks. `bilinear` and its gradients use it."""
+    if not i1.dtype == i2.dtype == i3.dtype:
+        raise RuntimeError(
+            f"bilinear: expected inputs of one dtype, but got {i1.dtype}, {i2.dtype}, {i3.dtype}"
+        )
+    rank = i1.ndim + len(expand1)
+
+    def without(dims: Sequence[int]) -> list[int]:
+        return sorted(set(range(rank)) - {dim % rank for dim in dims})
+
+    try:
+        return jnp.einsum(i1, without(expand1), i2, without(expand2), i3, without(expand3), without(sumdim))
+    except ValueError as error:
+        raise RuntimeError(f"bilinear: sizes {i1.shape}, {i2.shape} and {i3.shape} do not match") from error
+
+
+class _Tile(NamedTuple):
+    """A run of rows, of static height, of which `own` marks those that `group` has not had yet."""
+
+    group: Array
+    first: Array
+    own: Array
+
+    def of(self, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, self.first, len(self.own))
+
+
+def _fold_tiles(ends: Array, rows: int, visit: Callable[[Array, _Tile], Array], initial: Array) -> Array:
+    """Cover each group of rows with tiles, so that new group sizes compile nothing.
+
+    Tiles as high as the average group at most double the work, where masking all rows repeats it per group.
+    """
+    starts = jnp.pad(ends, (1, 0))[:-1]
+    message = f"offsets must not fall or exceed {rows}, but got {{}}"
+    require((starts <= ends) & (ends <= rows), RuntimeError, message, ends)
+    if not (rows and ends.size and initial.size):
+        return initial
+    height = -(-rows // ends.size)
+
+    def visit_group(group: Array, carry: Array) -> Array:
+        start, end = starts[group].clip(0, rows), ends[group].clip(0, rows)
+
+        def visit_tile(i: Array, carry: Array) -> Array:
+            wanted = start + i * height
+            first = jnp.minimum(wanted, rows - height)
+            row = first + jnp.arange(height, dtype=first.dtype)[:, None]
+            return visit(carry, _Tile(group, first, (wanted <= row) & (row < end)))
+
+        return lax.fori_loop(0, (end - start + height - 1) // height, visit_tile, carry)
+
+    return lax.fori_loop(0, ends.size, visit_group, initial)
+
+
+def _split_rows(a: Array, b: Array, ends: Array) -> Array:
+    def visit(y: Array, tile: _Tile) -> Array:
+        rows = jnp.where(tile.own, tile.of(a) @ b[tile.group], tile.of(y))
+        return lax.dynamic_update_slice_in_dim(y, rows, tile.first, 0)
+
+    return _fold_tiles(ends, len(a), visit, jnp.zeros((len(a), b.shape[2]), a.dtype))
+
+
+def _split_inner(a: Array, b: Array, ends: Array) -> Array:
+    def visit(y: Array, tile: _Tile) -> Array:
+        left, right = (jnp.where(tile.own, tile.of(x), 0) for x in (a.T, b))
+        return lax.dynamic_update_index_in_dim(y, y[tile.group] + left.T @ right, tile.group, 0)
+
+    return _fold_tiles(ends, len(b), visit, jnp.zeros((ends.size, len(a), b.shape[1]), a.dtype))
+
+
+@lowering("_grouped_mm", precision=Precision.MATMUL, meta=False)
+def grouped_mm(a: Array, b: Array, ends: Array | None, bias: None, out_dtype: np.dtype | None) -> Array:
+    """A 3-D factor has one matrix per group. A 2-D one is cut at `ends`, along the inner axis if both are."""
+    if ends is None:
+        return mm(a, b)
+    if a.ndim == b.ndim:
+        return _split_inner(a, b, ends)
+    return _split_rows(a, b, ends) if a.ndim == 2 else _split_rows(b.T, a.mT, ends).T

@@ -1,0 +1,47 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from npujax.lowering.aten.reductions import axis_of, ordered
+from npujax.lowering.registry import lowering
+from npujax.precision import Precision
+
+
+@lowering("cumsum", precision=Precision.PROMOTE)
+def cumsum(x: Array, dim: int) -> Array:
+    return jnp.cumsum(jnp.atleast_1d(x), dim)
+
+
+@lowering("cumprod", precision=Precision.PROMOTE)
+def cumprod(x: Array, dim: int) -> Array:
+    return jnp.cumprod(jnp.atleast_1d(x), dim)
+
+
+@lowering("logcumsumexp", "_logcumsumexp", meta=False)
+def logcumsumexp(x: Array, dim: int) -> Array:
+    axis = axis_of(x, dim)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        raise NotImplementedError(f"logcumsumexp is not implemented for {x.dtype}")
+    return lax.cumlogsumexp(jnp.atleast_1d(x), axis).reshape(x.shape)
+
+
+def _records(x: Array, dim: int, *, largest: bool) -> tuple[Array, Array]:
+    """The running extreme, and the last position that reached it. NaN beats every number."""
+    axis = axis_of(x, dim)
+    x = jnp.atleast_1d(ordered(x).astype(jnp.uint8) if x.dtype == bool else ordered(x))
+    best = (lax.cummax if largest else lax.cummin)(x, axis)
+    position = lax.broadcasted_iota(jnp.int64, x.shape, axis)
+    return best, lax.cummax(jnp.where((x == best) | jnp.isnan(x), position, 0), axis)
+
+
+@lowering("cummax")
+def cummax(x: Array, dim: int) -> tuple[Array, Array]:
+    return _records(x, dim, largest=True)
+
+
+@lowering("cummin")
+def cummin(x: Array, dim: int) -> tuple[Array, Array]:
+    return _records(x, dim, largest=False)

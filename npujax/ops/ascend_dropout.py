@@ -1,0 +1,100 @@
+"""Ascend's dropouts, which hand out their masks, and the older attention layers that are built on them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from npujax.ops.custom import composite
+
+_MASK_BLOCK = 128
+"""A mask covers a whole number of blocks of this many elements."""
+_HEAD_BLOCK = 16
+
+
+def _check_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {p}")
+
+
+def _bit_mask(elements: int, p: float, device: Any) -> Tensor:
+    _check_probability(p)
+    lots = torch.rand(elements + -elements % _MASK_BLOCK, dtype=torch.float32, device=device)
+    return torch.ops.npu.npu_sign_bits_pack(lots - p, 1).flatten()
+
+
+@composite("_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)")
+def dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    return torch.ops.npu.npu_dropout_do_mask(x, _bit_mask(x.numel(), p, x.device), p)
+
+
+@composite("dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor")
+def dropout_with_byte_mask(x: Tensor, p: float, train: bool) -> Tensor:
+    return torch.dropout(x, p, train)
+
+
+@composite(
+    """npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)
+    -> (Tensor, Tensor, Tensor)"""
+)
+def add_softmax_dropout(x: Tensor, bias: Tensor, alpha: float, p: float, dim: int) -> tuple[Tensor, ...]:
+    """The mask, flat with a byte per element; the softmax of `alpha * x + bias`; and that after dropout."""
+    if not 0 <= p < 1:
+        raise RuntimeError(f"npu_dropout_with_add_softmax: prob must be in [0, 1), but got {p}")
+    softmax = torch.add(bias.float(), x.float(), alpha=alpha).softmax(dim).to(x.dtype)
+    result, kept = torch.native_dropout(softmax, p, True)
+    return F.pad(kept.flatten().byte(), (0, -kept.numel() % _MASK_BLOCK)), softmax.detach(), result
+
+
+def _merge_heads(x: Tensor) -> Tensor:
+    """From (batch, heads, length, size) to one row per token."""
+    return x.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+@composite(
+    """npu_fused_attention_score(Tensor query_layer, Tensor key_layer, Tensor value_layer,
+    Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False,
+    bool key_transpose=False, bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False,
+    bool value_transpose=False, bool dx_transpose=False) -> Tensor"""
+)
+def attention_score(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, keep: float, *transposes: bool
+) -> Tensor:
+    if any(transposes):
+        raise NotImplementedError(
+            "npu_fused_attention_score: npujax does not implement the transpose options"
+        )
+    return _merge_heads(F.scaled_dot_product_attention(query, key, value, bias, 1 - keep, scale=scale))
+
+
+@composite(
+    """npu_multi_head_attention(Tensor query, Tensor key, Tensor value, Tensor query_weight,
+    Tensor key_weight, Tensor value_weight, Tensor attn_mask, Tensor out_proj_weight, Tensor? query_bias,
+    Tensor? key_bias, Tensor? value_bias, Tensor? out_proj_bias, Tensor? dropout_mask, int attn_head_num,
+    int attn_dim_per_head, int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)
+    -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
+)
+def multi_head_attention(*args: Any) -> tuple[Tensor, ...]:
+    """A whole layer on one row per token. The result comes first, then the mask and each stage on the way."""
+    inputs, weights, (score_bias, out_weight), biases = args[:3], args[3:6], args[6:8], args[8:11]
+    out_bias, mask, heads, size, source, target, p, softmax_in_float = args[11:]
+    if any(n <= 0 or n % _HEAD_BLOCK for n in (heads, size, source, target)):
+        raise RuntimeError(
+            "npu_multi_head_attention: attn_head_num, attn_dim_per_head, src_len and tgt_len "
+            f"must be positive multiples of {_HEAD_BLOCK}"
+        )
+    query, key, value = (
+        F.linear(x, weight, bias).reshape(-1, length, heads, size).transpose(1, 2)
+        for x, weight, bias, length in zip(inputs, weights, biases, (target, source, source))
+    )
+    query = query * size**-0.5
+    scores = (query @ key.mT + score_bias).softmax(-1, torch.float32 if softmax_in_float else None)
+    if mask is None or p == 0:
+        mask = _bit_mask(scores.numel(), p, scores.device)
+    kept, mask = torch.ops.npu.npu_dropout_do_mask(scores.to(value.dtype), mask, p)
+    context = _merge_heads(kept @ value)
+    stages = (x.detach() for x in (query, key, value, scores, kept, context))
+    return F.linear(context, out_weight, out_bias), mask, *stages

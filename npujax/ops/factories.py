@@ -1,0 +1,118 @@
+"""Factories. `zeros`, `full` and their kin need nothing here: torch makes them of `empty` and `fill_`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from npujax.dispatch.calls import evaluate
+from npujax.dispatch.routes import decomposition, handler
+from npujax.npu import devices
+
+_MAX_LENGTH = 2**63 - 1
+
+
+def _dtype(op: OpOverload, options: dict[str, Any], default: torch.dtype | None = None) -> torch.dtype:
+    """Check a factory's options, and give the dtype that they ask for."""
+    devices.index_of(options.get("device"))
+    if options.get("pin_memory"):
+        raise RuntimeError(f"{op.name()}: only dense CPU tensors can be pinned")
+    return options.get("dtype") or default or torch.get_default_dtype()
+
+
+def _check_sizes(op: OpOverload, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if size < 0:
+            raise RuntimeError(f"{op.name()}: {name} must be non-negative, but got {size}")
+
+
+def _progression(op: OpOverload, start: float, end: float, step: float, dtype: torch.dtype) -> Any:
+    if dtype is torch.bool or dtype.is_complex:
+        raise NotImplementedError(f"{op.name()} is not implemented for {dtype}")
+    if not (step > 0 or step < 0):
+        raise RuntimeError(f"{op.name()}: step must be nonzero")
+    if not (math.isfinite(start) and math.isfinite(end)):
+        raise RuntimeError(f"{op.name()}: unsupported range: {start} -> {end}")
+    if end < start if step > 0 else end > start:
+        raise RuntimeError(f"{op.name()}: upper bound and lower bound inconsistent with step sign")
+    if (end - start) / step > _MAX_LENGTH:
+        raise RuntimeError(f"{op.name()}: invalid size, possible overflow?")
+    if op._opname == "range":
+        length = int((end - start) / step) + 1
+    elif dtype is torch.int64:
+        if not int(step):
+            raise ValueError(f"{op.name()}: step must be nonzero")
+        length = len(range(int(start), int(end), int(step)))
+    else:
+        length = math.ceil((end - start) / step)
+    return evaluate("npujax::arange", (start, step, length, dtype), {})
+
+
+@handler("arange")
+def arange(op: OpOverload, *numbers: float, **options: Any) -> Any:
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    integral = all(isinstance(x, int) for x in numbers)
+    return _progression(op, start, end, step, _dtype(op, options, torch.int64 if integral else None))
+
+
+@handler("range")
+def range_(op: OpOverload, start: float, end: float, step: float = 1, **options: Any) -> Any:
+    return _progression(op, start, end, step, _dtype(op, options))
+
+
+@handler("linspace.default", "logspace.default")
+def spaced(
+    op: OpOverload, start: complex, end: complex, steps: int, base: float = 10.0, **options: Any
+) -> Any:
+    _check_sizes(op, steps=steps)
+    inferred = torch.get_default_dtype()
+    if isinstance(start, complex) or isinstance(end, complex):
+        inferred = inferred.to_complex()
+    dtype = _dtype(op, options, inferred)
+    if inferred.is_complex and not dtype.is_complex:
+        raise RuntimeError(
+            f"{op.name()}: inferred dtype {inferred} can't be safely cast to passed dtype {dtype}"
+        )
+    if dtype is torch.bool and steps > 1:
+        raise NotImplementedError(f"{op.name()} is not implemented for {dtype}")
+    if op._opname == "linspace":
+        return evaluate("npujax::linspace", (start, end, steps, dtype), {})
+    return evaluate("npujax::logspace", (start, end, steps, base, dtype), {})
+
+
+@handler("eye")
+def eye(op: OpOverload, n: int, m: int | None = None, **options: Any) -> Any:
+    m = n if m is None else m
+    _check_sizes(op, n=n, m=m)
+    return evaluate("npujax::eye", (n, m, _dtype(op, options)), {})
+
+
+@handler("tril_indices", "triu_indices")
+def triangle_indices(op: OpOverload, row: int, col: int, offset: int = 0, **options: Any) -> Any:
+    _check_sizes(op, row=row, col=col)
+    upper, dtype = op._opname == "triu_indices", _dtype(op, options, torch.int64)
+    return evaluate("npujax::triangle_indices", (row, col, offset, upper, dtype), {})
+
+
+@handler("_efficientzerotensor")
+def zero_tensor(op: OpOverload, size: list[int], **options: Any) -> Tensor:
+    """Plain zeros cost no more: XLA folds them into the ops that read them."""
+    return torch.zeros(size, dtype=_dtype(op, options), device=options["device"])
+
+
+@decomposition("kaiser_window.beta")
+def kaiser_window(length: int, periodic: bool, beta: float, **options: Any) -> Tensor:
+    options = {"device": options["device"], "dtype": torch.float64}
+    if length <= 1:
+        return torch.ones(length, **options)
+    x = torch.linspace(-1, 1, length + periodic, **options)[:length]
+    return torch.i0(beta * (1 - x * x).sqrt()) / torch.i0(torch.full((), beta, **options))
+
+
+@handler("kaiser_window.default", "kaiser_window.periodic")
+def default_kaiser_window(op: OpOverload, length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return torch.ops.aten.kaiser_window.beta(length, periodic, 12.0, **options)

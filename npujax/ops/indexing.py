@@ -1,0 +1,140 @@
+"""Indexing with masks and CPU tensors, and the ops whose result sizes depend on data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from npujax.checks import refusals
+from npujax.dispatch.calls import evaluate, run
+from npujax.dispatch.routes import handler
+
+Indices = Sequence[Tensor | None]
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def _count(x: Tensor) -> int:
+    return run("npujax::count", x).item()
+
+
+@handler("nonzero")
+def nonzero(op: OpOverload, self: Tensor) -> Any:
+    return evaluate(torch.ops.aten.nonzero_static.default, (self,), {"size": _count(self)})
+
+
+@handler("masked_select")
+def masked_select(op: OpOverload, self: Tensor, mask: Tensor) -> Any:
+    if mask.dtype not in _MASKS:
+        raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
+    self, mask = torch.broadcast_tensors(self, mask.bool())
+    return evaluate("npujax::masked_select", (self, mask, _count(mask)), {})
+
+
+@handler("repeat_interleave.Tensor")
+def repeat_interleave(op: OpOverload, repeats: Tensor, *, output_size: int | None = None) -> Any:
+    if output_size is None or output_size <= 0:  # An op with an empty result does not run its checks.
+        total = run("npujax::total_repeats", repeats).item()
+        if output_size not in (None, total):
+            raise RuntimeError(
+                f"{op.name()}: output_size is {output_size}, but the repeats add up to {total}"
+            )
+        output_size = total
+    return evaluate("npujax::repeat_interleave", (repeats, output_size), {})
+
+
+@handler("one_hot.default", differentiable=False)
+def one_hot(op: OpOverload, self: Tensor, num_classes: int = -1) -> Any:
+    if self.dtype not in (torch.int64, torch.int32):
+        raise RuntimeError(f"one_hot is only applicable to int64 or int32 tensors, but got {self.dtype}")
+    if num_classes == -1 and self.numel():
+        num_classes = int(self.max()) + 1
+    if num_classes <= 0:
+        raise RuntimeError("one_hot needs a positive num_classes, or non-negative values to infer it from")
+    return evaluate("npujax::one_hot", (self, num_classes), {})
+
+
+def _check_indices(self: Tensor, indices: Indices) -> None:
+    axis = 0
+    for index in indices:
+        if index is not None and index.dtype not in (torch.int64, torch.int32, *_MASKS):
+            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
+        if index is not None and not index.is_cpu and index.device != self.device:
+            raise RuntimeError(
+                f"indices should be either on cpu or on the same device as the indexed tensor ({self.device})"
+            )
+        covered = index.shape if index is not None and index.dtype in _MASKS else self.shape[axis : axis + 1]
+        if axis + max(len(covered), 1) > self.ndim:
+            raise IndexError(f"too many indices for tensor of dimension {self.ndim}")
+        if covered != self.shape[axis : axis + len(covered)]:
+            raise IndexError(
+                f"The shape of the mask {list(covered)} does not match the shape of the indexed tensor "
+                f"{list(self.shape)} at index {axis}"
+            )
+        axis += len(covered)
+
+
+def _positions(self: Tensor, indices: Indices) -> list[Tensor | None]:
+    """Integer indices on the device. A mask on the CPU is counted there, which spares a read."""
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        expanded += index.nonzero().unbind(1) if index is not None and index.dtype in _MASKS else [index]
+    return [index.to(self.device) if index is not None and index.is_cpu else index for index in expanded]
+
+
+@handler("index.Tensor", "_unsafe_index.Tensor")
+def index(op: OpOverload, self: Tensor, indices: Indices) -> Any:
+    if not indices:
+        raise IndexError(f"{op.name()}: at least one index must be provided")
+    _check_indices(self, indices)
+    if self.is_complex():
+        refusals.check(op.name(), {"self": self})
+    return evaluate("npujax::index", (self, _positions(self, indices)), {})
+
+
+@handler("index_put", "_index_put_impl", "_unsafe_index_put")
+def index_put(
+    op: OpOverload,
+    self: Tensor,
+    indices: Indices,
+    values: Tensor,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Any:
+    _check_indices(self, indices)
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    masked = len(given) == 1 and given[0][1].dtype in _MASKS
+    if (
+        masked and values.numel() == 1 and not accumulate
+    ):  # torch takes this for `masked_fill`, which converts.
+        values = values.reshape(()).to(self.device, self.dtype)
+    if values.dtype != self.dtype:
+        raise RuntimeError(
+            f"Index put requires the source and destination dtypes match, got {self.dtype} for the "
+            f"destination and {values.dtype} for the source."
+        )
+    reduce = "add" if accumulate else "replace"
+    if masked:
+        axis, mask = given[0]
+        return evaluate(
+            f"npujax::mask_{reduce}", (self, axis, mask.to(self.device, torch.bool), values, reduce), {}
+        )
+    return evaluate(f"npujax::index_{reduce}", (self, _positions(self, indices), values, reduce), {})
+
+
+@handler("index_copy")
+def index_copy(op: OpOverload, self: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    """Ascend takes int32 indices, which torch's checks refuse."""
+    return evaluate(op, (self, dim, index.long() if index.dtype is torch.int32 else index, source), {})
+
+
+@handler("_embedding_bag_backward")
+def embedding_bag_backward(op: OpOverload, grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
+    if rest[6]:
+        raise NotImplementedError(f"{op.name()}: the npu device has no sparse tensors. Pass sparse=False")
+    dense = torch.ops.aten._embedding_bag_dense_backward.default
+    return evaluate(dense, (grad, indices, *rest[:6], *rest[7:]), {})

@@ -1,0 +1,200 @@
+"""The ops that every device supplies: allocating, rebinding, resizing, copying and reading."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+
+from npujax.backend import bootstrap, private
+from npujax.checks import refusals
+from npujax.config import settings
+from npujax.dispatch import mutation
+from npujax.dispatch.calls import evaluate
+from npujax.dispatch.routes import handler
+from npujax.formats.rules import default_format, output_format
+from npujax.npu import devices
+from npujax.tensor import formats
+from npujax.tensor.geometry import Geometry, contiguous, extent, fills, flat, geometry_of
+from npujax.tensor.storage import allocate, emit, read, storage_of, type_of, with_dtype, write
+from npujax.tensor.transfer import download, fetch, upload
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry(
+    dtype: torch.dtype, size: tuple[int, ...], memory_format: torch.memory_format | None
+) -> Geometry:
+    return geometry_of(torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format))
+
+
+@functools.lru_cache(maxsize=4096)
+def _geometry_like(geometry: Geometry, memory_format: torch.memory_format | None) -> Geometry:
+    like = torch.empty_strided(*geometry[1:], dtype=geometry[0], device="meta")
+    key = private.Key.CompositeExplicitAutograd
+    return geometry_of(
+        private.call_kernel(torch.ops.aten.empty_like.default, key, like, memory_format=memory_format)
+    )
+
+
+def _check_options(op: OpOverload, device: torch.device | None, pin_memory: bool | None) -> None:
+    devices.index_of(device)
+    if pin_memory:
+        raise RuntimeError(f"{op.name()}: only dense CPU tensors can be pinned")
+
+
+@handler("empty.memory_format")
+def empty(
+    op: OpOverload,
+    size: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    _check_options(op, device, pin_memory)
+    if memory_format not in (None, torch.contiguous_format) or (dtype and dtype.is_complex):
+        refusals.check(op.name(), {"memory_format": memory_format, "dtype": dtype})
+    return allocate(_geometry(dtype or torch.get_default_dtype(), tuple(size), memory_format))
+
+
+@handler("empty_strided")
+def empty_strided(
+    op: OpOverload,
+    size: Sequence[int],
+    stride: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+) -> Tensor:
+    _check_options(op, device, pin_memory)
+    if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
+        raise RuntimeError(f"{op.name()}: sizes {size} and strides {stride} do not describe a tensor")
+    if dtype and dtype.is_complex:
+        refusals.check(op.name(), {"dtype": dtype})
+    return allocate((dtype or torch.get_default_dtype(), tuple(size), tuple(stride)))
+
+
+@handler("empty_like")
+def empty_like(op: OpOverload, self: Tensor, **options: Any) -> Tensor:
+    """Unlike torch's generic kernel, it keeps an internal format."""
+    device = options.get("device") or self.device
+    if not self.device.type == device.type == "npu" or options.get("layout") not in (None, torch.strided):
+        return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
+    _check_options(op, device, options.get("pin_memory"))
+    dtype, memory_format = options.get("dtype") or self.dtype, options.get("memory_format")
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        refusals.check(op.name(), {"self": self, "memory_format": memory_format})
+    geometry = _geometry_like((dtype, self.shape, self.stride()), memory_format)
+    return allocate(
+        geometry, output_format("empty_like", type_of(geometry), [formats.operand(self)], settings.current())
+    )
+
+
+@handler("resize_")
+def resize_(
+    op: OpOverload, self: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None
+) -> Tensor:
+    if tuple(size) != self.shape or memory_format is not None:
+        mutation.resize(self, _geometry(self.dtype, tuple(size), memory_format))
+    return self
+
+
+@handler("set_.source_Storage_storage_offset")
+def set_storage(
+    op: OpOverload, self: Tensor, source: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> Tensor:
+    untyped = source if isinstance(source, UntypedStorage) else source._untyped_storage
+    if untyped.device != self.device:
+        raise RuntimeError(
+            f"{op.name()}: cannot set a tensor on {self.device} to a storage on {untyped.device}"
+        )
+    geometry = (self.dtype, tuple(size), tuple(stride)) if stride else contiguous(self.dtype, size)
+    if offset < 0 or len(geometry[1]) != len(geometry[2]) or min((*size, *stride), default=0) < 0:
+        raise RuntimeError(f"{op.name()}: sizes {size}, strides {stride} and offset {offset} are not valid")
+    private.set_storage(self, untyped, offset, [0], [1])
+    storage = storage_of(self)
+    if extent(geometry) and offset * self.itemsize + extent(geometry) > untyped.nbytes():
+        mutation.resize(self, geometry)
+        return self
+    if storage.geometry == flat(torch.uint8, storage.nbytes) != geometry and self.dtype is not torch.bool:
+        # Plain bytes, as `torch.load` leaves them. Typing them now spares each later read a bitcast.
+        typed = geometry if fills(geometry, storage.nbytes) else flat(self.dtype, storage.nbytes)
+        storage.recast(typed, default_format(len(typed[1])))
+    return private.set_storage(self, untyped, offset, *geometry[1:])
+
+
+@handler("set_.source_Storage")
+def set_whole_storage(op: OpOverload, self: Tensor, source: Any) -> Tensor:
+    return set_storage(op, self, source, 0, [source.nbytes() // self.itemsize])
+
+
+@handler("set_.source_Tensor")
+def set_tensor(op: OpOverload, self: Tensor, source: Tensor) -> Tensor:
+    if self.device != source.device:
+        raise RuntimeError(f"{op.name()}: cannot set a tensor on {self.device} to one on {source.device}")
+    return set_storage(
+        op, self, source.untyped_storage(), int(source.storage_offset()), source.shape, source.stride()
+    )
+
+
+@handler("set_.default")
+def set_empty(op: OpOverload, self: Tensor) -> Tensor:
+    return set_tensor(op, self, allocate(contiguous(self.dtype, [0])))
+
+
+@handler("copy_")
+def copy_(op: OpOverload, self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(src, Tensor):
+        return self.fill_(src)
+    if src.shape != self.shape:
+        src.expand(self.shape)  # For its error.
+    if self.device.type != "npu":
+        download(src, self)
+        return self
+    mutation.check_writable(op.name(), self)
+    mutation.check_overlap(op.name(), self, [src])
+    value = with_dtype(read(src) if src.device.type == "npu" else upload(src), self.dtype)
+    if src.shape != self.shape or (src.device.type == "npu" and src.device != self.device):
+        value = emit("broadcast", type_of(geometry_of(self)), value)
+    write(self, value)
+    return self
+
+
+@handler("_to_copy")
+def to_copy(op: OpOverload, self: Tensor, **options: Any) -> Any:
+    """Copies are synchronous, so `non_blocking` needs no pinned memory."""
+    options.pop("non_blocking", None)
+    device = options.get("device") or self.device
+    if self.device == device and options.get("layout") in (None, torch.strided):
+        _check_options(op, device, options.get("pin_memory"))
+        if self.dtype.is_complex <= (options.get("dtype") or self.dtype).is_complex:
+            return evaluate(op, (self,), options)
+    return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
+
+
+@handler("_local_scalar_dense")
+def item(op: OpOverload, self: Tensor) -> Any:
+    return fetch(self).item()
+
+
+@handler("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel")
+def quantize(op: OpOverload, *args: Any) -> None:
+    bootstrap.refuse("quantised")(op)
+
+
+@handler("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc")
+def to_sparse(op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    bootstrap.refuse("sparse")(op)
+
+
+@handler("record_stream")
+def record_stream(op: OpOverload, self: Tensor, stream: Any) -> None:
+    """Values are immutable and freed by reference count, so no stream can see one reused."""

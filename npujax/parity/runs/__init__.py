@@ -1,0 +1,1 @@
+"""Running a whole program on the CPU and in both of the npu's modes."""

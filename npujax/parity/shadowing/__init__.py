@@ -1,0 +1,1 @@
+"""Repeating each npu op on the CPU, and judging the difference."""

@@ -1,0 +1,1 @@
+"""What npujax replaces in torch. `table` lists all of it."""

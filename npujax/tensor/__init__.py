@@ -1,0 +1,1 @@
+"""Storages, their views, transfers, and the accounts of each device's memory."""

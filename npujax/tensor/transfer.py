@@ -1,0 +1,82 @@
+"""Moving values between torch's other devices, the npu and JAX. A host buffer is never shared."""
+
+from __future__ import annotations
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from npujax.formats.rules import default_format
+from npujax.graph import Value
+from npujax.npu import devices
+from npujax.runtime.stream import stream
+from npujax.tensor.dtypes import TORCH, to_numpy
+from npujax.tensor.geometry import contiguous
+from npujax.tensor.storage import read, storage_of, with_layout, wrap
+
+
+def _as_numpy(tensor: Tensor) -> np.ndarray:
+    """A contiguous CPU tensor's own memory. Going through bytes also serves the dtypes that numpy lacks."""
+    dtype = to_numpy(tensor.dtype)
+    if tensor.ndim > 64:
+        raise RuntimeError(f"only tensors with up to 64 dims are supported, but got {tensor.ndim}")
+    flat = tensor.as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
+
+
+def upload(tensor: Tensor) -> Value:
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return stream.upload(_as_numpy(staged))
+
+
+def fetch(tensor: Tensor) -> np.ndarray:
+    """An npu tensor's values. Read-only, and only to be kept for a moment: it may be the device's buffer."""
+    return np.asarray(stream.fetch(with_layout(read(tensor), None)))
+
+
+def download(source: Tensor, target: Tensor) -> None:
+    """Copy an npu tensor into one on another device."""
+    plain = target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg())
+    if plain and target.dtype == source.dtype and target.shape == source.shape:
+        np.copyto(_as_numpy(target.detach()), fetch(source))
+    else:
+        staged = torch.empty(source.shape, dtype=source.dtype, device="cpu")
+        download(source, staged)
+        target.copy_(staged)
+
+
+def expect_npu(op: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: expected an npu tensor, but got {type(tensor).__name__}")
+    if tensor.device.type != "npu":
+        raise RuntimeError(f"{op}: expected an npu tensor, but got one on {tensor.device}")
+
+
+def physical(tensor: Tensor) -> np.ndarray:
+    """A copy of the array behind an npu tensor's whole storage, in its storage shape, padding included."""
+    expect_npu("npujax.physical", tensor)
+    with stream.on(tensor.device.index):
+        return np.array(stream.fetch(storage_of(tensor).current()))
+
+
+def to_jax(tensor: Tensor) -> jax.Array:
+    """An npu tensor's logical values as a JAX array. Later writes to the tensor do not reach it."""
+    expect_npu("npujax.to_jax", tensor)
+    with stream.on(tensor.device.index):
+        value = with_layout(read(tensor), None)
+        array = stream.fetch(value)
+        value.hold()  # For good, so that no program takes over the buffer.
+        return array
+
+
+def from_jax(array: jax.Array) -> Tensor:
+    """An npu tensor with a JAX array's values. Writes to the tensor do not reach the array."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        raise TypeError(f"npujax.from_jax: expected a concrete jax.Array, but got {type(array).__name__}")
+    if array.dtype not in TORCH:
+        raise TypeError(f"npujax.from_jax: torch has no dtype for {array.dtype}")
+    with stream.on(devices.current_device()):
+        value = stream.upload(array)
+        value.hold()
+        return wrap(value, contiguous(TORCH[array.dtype], array.shape), default_format(array.ndim))

@@ -1,0 +1,233 @@
+import pytest
+import torch
+import torch_npu
+from attention_formula import attention, by_sequence, causal, scores_of, triangle
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+from against_cpu import assert_close
+
+TABLE = torch.tensor([[3, 1, -1], [0, 4, 2]], dtype=torch.int32)
+LENGTHS = [6, 9]
+HEADS = {"num_heads": 4, "num_key_value_heads": 2}
+infer = torch_npu.npu_fused_infer_attention_score
+
+
+def on_npu(op, *args, **kwargs):
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.npu, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def qkv(queries=5):
+    return torch.randn(2, 4, queries, 8), *torch.randn(2, 2, 2, 7, 8)
+
+
+def caches():
+    """Two of [block, token, head, feature], with NaN in what no sequence uses."""
+    both = torch.randn(2, 5, 4, 2, 16)
+    both[:, 1, 2:] = torch.nan
+    return both.unbind()
+
+
+def sequences(cache):
+    return [cache[blocks.long()].flatten(0, 1)[:length] for blocks, length in zip(TABLE, LENGTHS)]
+
+
+def test_prefill_with_lengths_and_a_change_of_layout(mode):
+    q, k, v = qkv()
+    lengths = {"actual_seq_lengths": [3, 5], "actual_seq_lengths_kv": [4, 7]}
+    options = {
+        "atten_mask": triangle(),
+        "sparse_mode": 3,
+        "input_layout": "BNSD_BSND",
+        "softmax_lse_flag": True,
+    }
+    out, lse = on_npu(infer, q, k, v, scale=0.3, **HEADS, **lengths, **options)
+    short = attention(q[0, :, :3], k[0, :, :4], v[0, :, :4], 0.3, causal(3, 4))
+    expected = torch.stack([F.pad(short, (0, 0, 0, 2)), attention(q[1], k[1], v[1], 0.3, causal(5, 7))])
+    assert_close(out, expected.transpose(1, 2))
+    assert_close(lse[1], scores_of(q[1], k[1], 0.3).masked_fill(causal(5, 7), -torch.inf).logsumexp(-1, True))
+
+
+def test_prompt_attention_is_causal_once_it_has_a_mask():
+    q, k, v = qkv()
+    mask, pse = torch.rand(2, 5, 7) < 0.2, torch.randn(1, 4, 5, 7)
+    options = {"scale_value": 0.3, "input_layout": "BNSD", **HEADS}
+    assert_close(on_npu(torch_npu.npu_prompt_flash_attention, q, k, v, **options), attention(q, k, v, 0.3))
+    result = on_npu(torch_npu.npu_prompt_flash_attention, q, k, v, atten_mask=mask, pse_shift=pse, **options)
+    assert_close(result, attention(q, k, v, 0.3, mask[:, None] | torch.ones(5, 7).triu(1).bool(), pse))
+
+
+def test_incremental_attention_on_int8_keys_with_an_int8_result():
+    q, mask = qkv(1)[0], torch.rand(2, 7) < 0.3
+    kv = torch.randint(-9, 9, (2, 2, 2, 7, 8), dtype=torch.int8)
+    scale, offset = torch.rand(2, 2, 1, 8), torch.randn(2, 2, 1, 8)
+    options = {
+        "antiquant_scale": scale,
+        "antiquant_offset": offset,
+        "atten_mask": mask,
+        "input_layout": "BNSD",
+        **HEADS,
+    }
+    expected = attention(q, *((kv + offset[:, None]) * scale[:, None]), 1, mask[:, None, None])
+    assert_close(on_npu(torch_npu.npu_incre_flash_attention, q, *kv, **options), expected)
+    result = on_npu(torch_npu.npu_incre_flash_attention, q, *kv, quant_scale2=torch.tensor([30.0]), **options)
+    assert_close(result, (expected * 30).round().clamp(-128, 127).to(torch.int8))
+
+
+def test_shared_prefix():
+    (q, k, v), prefix = qkv(), torch.randn(2, 1, 2, 3, 8)
+    options = {
+        "key_shared_prefix": prefix[0],
+        "value_shared_prefix": prefix[1],
+        "actual_shared_prefix_len": [2],
+    }
+    result = on_npu(
+        infer, q, k, v, input_layout="BNSD", atten_mask=triangle(), sparse_mode=3, **HEADS, **options
+    )
+    k, v = (torch.cat([p[:, :, :2].expand(2, 2, 2, 8), x], 2) for p, x in zip(prefix, (k, v)))
+    assert_close(result[0], attention(q, k, v, 1, causal(5, 9)))
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [lambda c: c.flatten(2), lambda c: c.transpose(1, 2), lambda c: c.unflatten(3, (2, 8)).movedim(1, 3)],
+    ids=["hidden", "heads first", "nz"],
+)
+def test_paged_packed_prefill_into_out(arrange):
+    q, (k, v) = torch.randn(5, 4, 16), caches()
+    options = {
+        "actual_seq_lengths": [1, 5],
+        "actual_seq_lengths_kv": LENGTHS,
+        "block_table": TABLE,
+        "block_size": 4,
+    }
+    options |= {"input_layout": "TND", "atten_mask": triangle(), "sparse_mode": 3, **HEADS}
+    args, out = (q, arrange(k), arrange(v)), [torch.empty_like(q).npu(), torch.empty(1).npu()]
+    workspace = on_npu(torch_npu._npu_fused_infer_attention_score_get_max_workspace, *args, **options)
+    assert on_npu(infer.out, *args, workspace=workspace, out=out, **options)[0] is out[0]
+    assert_close(out[0], by_sequence(q.split([1, 4]), sequences(k), sequences(v), 1))
+
+
+def test_v2_with_rope_and_merging():
+    (q, k, v), (q_rope, k_rope, _) = qkv(), qkv()
+    options = {
+        "num_query_heads": 4,
+        "num_key_value_heads": 2,
+        "input_layout": "BNSD",
+        "return_softmax_lse": True,
+    }
+    outs, lses = zip(
+        *(
+            on_npu(
+                torch_npu.npu_fused_infer_attention_score_v2,
+                q,
+                k,
+                v,
+                query_rope=q_rope,
+                key_rope=rope,
+                softmax_scale=0.3,
+                **options,
+            )
+            for k, v, rope in zip(*(x.split(4, 2) for x in (k, v, k_rope)))
+        )
+    )
+    merged = torch_npu.npu_attention_update([x.flatten() for x in lses], [x.view(-1, 8) for x in outs], 0)[0]
+    assert_close(
+        merged.view(q.shape), attention(torch.cat([q, q_rope], -1), torch.cat([k, k_rope], -1), v, 0.3)
+    )
+
+
+def test_what_is_not_implemented_is_named():
+    with pytest.raises(NotImplementedError, match="kv_padding_size"):
+        on_npu(infer, *qkv(), kv_padding_size=torch.tensor([1]), input_layout="BNSD", **HEADS)
+
+
+def test_atb_paged_attention():
+    q, (k, v), lengths = torch.randn(5, 4, 16), caches(), torch.tensor(LENGTHS)
+    cached, out = (k.npu(), v.npu()), torch.empty(2, 4, 16).npu()
+    torch_npu._npu_paged_attention(q[:2].npu(), *cached, 2, 4, 0.3, TABLE.npu(), lengths, out)
+    assert_close(out, by_sequence(q[:2].split(1), sequences(k), sequences(v), 0.3))
+    with pytest.raises(IndexError, match="index -1 is out of bounds"):
+        torch_npu._npu_paged_attention(q[:2].npu(), *cached, 2, 4, 0.3, TABLE.npu(), lengths + 3, out)
+        out.cpu()
+
+    expected, counts = by_sequence(q.split([2, 3]), sequences(k), sequences(v), 0.3), torch.tensor([2, 3])
+    mask = torch.cat([F.pad(causal(2, 6), (0, 3)), causal(3, 9)]).npu() * -1e4
+    first, second = torch.empty(2, 5, 4, 16).npu()
+    torch_npu._npu_paged_attention_splitfuse(
+        q.npu(), *cached, TABLE.npu(), lengths, mask, counts, 2, 4, 0.3, first
+    )
+    torch_npu._npu_flash_attention_qlens(
+        q.npu(), *cached, TABLE.npu(), mask, counts, lengths, 2, 4, 0.3, second
+    )
+    assert_close((first, second), (expected, expected))
+
+
+@pytest.mark.parametrize(("dtype", "hide"), [(torch.float16, -1e4), (torch.bfloat16, 1.0)])
+def test_atb_flash_attention(dtype, hide):
+    inputs = torch.randn(3, 7, 2, 8).to(dtype)
+    mask, out = (causal(4, 4) * hide).to(dtype).npu(), torch.empty(7, 2, 8, dtype=dtype).npu()
+    torch_npu._npu_flash_attention(*inputs.npu(), mask, torch.tensor([3, 4]), 0.3, 2, 2, out)
+    assert_close(out, by_sequence(*(x.split([3, 4]) for x in inputs.float()), 0.3).to(dtype))
+
+
+def test_cache_writes():
+    tokens, slots = torch.randn(3, 2, 16), torch.tensor([9, -1, 2], dtype=torch.int32)
+    expected = torch.zeros(20, 2, 16)
+    expected[[9, 2]] = tokens[[0, 2]]
+    for op in (torch_npu._npu_reshape_and_cache, torch_npu.npu_scatter_pa_kv_cache):
+        plain, nz = torch.zeros(5, 4, 2, 16).npu(), torch.zeros(5, 4, 4, 8).npu()
+        on_npu(op, tokens, tokens, plain, nz, slots)
+        assert_close(
+            (plain.view(20, 2, 16), nz.transpose(1, 2).reshape(20, 2, 16)), (expected, expected), exact=True
+        )
+    with pytest.raises(IndexError, match="slot 20"):
+        on_npu(torch_npu._npu_reshape_and_cache_siso, tokens + 1, plain, slots + 11)
+        torch.npu.synchronize()
+    assert_close(plain.view(20, 2, 16), expected, exact=True)
+
+
+def test_cache_reads():
+    (k, v), lengths = caches(), torch.tensor(LENGTHS)
+    expected = [torch.cat(sequences(cache)) for cache in (k, v)]
+    assert_close(on_npu(torch_npu.atb.npu_paged_cache_load, k, v, TABLE, lengths), expected, exact=True)
+    into = torch.ones(2, 16, 2, 16).npu()
+    on_npu(
+        torch_npu.npu_gather_pa_kv_cache,
+        k,
+        v,
+        TABLE,
+        torch.tensor([0, 6, 15]),
+        *into,
+        is_seq_lens_cumsum=True,
+    )
+    assert_close(into, F.pad(torch.stack(expected), (0, 0, 0, 0, 0, 1), value=1), exact=True)
+
+
+@pytest.mark.parametrize("cache_mode", ["Norm", "PA", "PA_NZ", "PA_BLK_BNSD"])
+def test_latent_cache(cache_mode):
+    kv, gamma, (cos, sin) = torch.randn(2, 1, 3, 48), torch.randn(32), torch.randn(2, 2, 1, 3, 16)
+    even, odd = kv[..., 32::2], kv[..., 33::2]
+    results = (
+        torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin,
+        F.rms_norm(kv[..., :32], (32,), gamma, 1e-5),
+    )
+    index = {"Norm": [[0, 1, 2]] * 2, "PA_BLK_BNSD": [0, 4]}.get(cache_mode, [0, 1, 2, 4, 5, 6])
+    targets = [torch.zeros(2, *((1, 4) if cache_mode == "Norm" else (4, 1)), n).npu() for n in (16, 32)]
+    returned = on_npu(
+        torch_npu.npu_kv_rmsnorm_rope_cache,
+        kv,
+        gamma,
+        cos,
+        sin,
+        torch.tensor(index),
+        *targets,
+        cache_mode=cache_mode,
+        is_output_kv=True,
+    )
+    assert returned[0] is targets[0]
+    assert_close(returned[2:], results)
+    for target, result in zip(targets, results):
+        stored = target.view(2, -1, 4, 16).transpose(1, 2) if "NZ" in cache_mode else target
+        assert_close(stored.reshape(2, 1, 4, -1), F.pad(result, (0, 0, 0, 1)))
