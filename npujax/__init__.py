@@ -1,11 +1,12 @@
 """A PyTorch `npu` device that stands in for Ascend's `torch_npu`. Importing it registers the device."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-import torch as _torch
-
 import _npujax_boot
+from npujax import _moved
+from npujax.backend import lifecycle as _lifecycle
 from npujax.config.settings import configure
 from npujax.runtime.metrics import metrics
 
@@ -17,13 +18,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["compare", "configure", "explain", "from_jax", "metrics", "physical", "to_jax"]
 
-_NEED_JAX = {
-    "compare": "parity.compare",
-    "explain": "runtime.explain",
-    "from_jax": "tensor.transfer",
-    "physical": "tensor.transfer",
-    "to_jax": "tensor.transfer",
-}
+_NEED_JAX = {"compare": "parity.compare", "explain": "runtime.explain"}
+_NEED_JAX |= dict.fromkeys(("from_jax", "physical", "to_jax"), "tensor.transfer")
 
 
 def __getattr__(name: str) -> Any:
@@ -33,10 +29,13 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'npujax' has no attribute {name!r}")
     if _npujax_boot.disabled():
         raise RuntimeError(f"npujax.{name} needs the npu device, which NPUJAX_DISABLE has turned off")
-    _torch.npu.init()  # type: ignore[attr-defined]
+    _lifecycle.loaded.reach()
     return getattr(importlib.import_module(f"npujax.{_NEED_JAX[name]}"), name)
 
 
+sys.meta_path.append(_moved.Finder())
 if not _npujax_boot.disabled():
+    from npujax import _install
+
     _npujax_boot.offer_facade()
-    importlib.import_module("npujax.backend.bootstrap").register()
+    _install.install()

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 
+from npujax.backend import private
+
 _by_handle: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
 """Kernels may be handed a new Python object of the base class, for the same C++ generator."""
 
 
-class Generator(torch._C.Generator):
+class Generator(private.Generator):
     """What `torch.Generator("npu")` gives. To torch's C++ it is a CPU generator."""
+
+    __module__ = "npujax.device.generator"  # What checkpoints name, and what `safe_globals` has to match.
 
     def __new__(cls, index: int) -> Generator:
         return super().__new__(cls)
@@ -51,8 +55,8 @@ class Generator(torch._C.Generator):
     def set_state(self, state: torch.Tensor) -> Generator:
         if not isinstance(state, torch.Tensor) or state.dtype != torch.uint8 or state.shape != (16,):
             raise RuntimeError("an npu RNG state is the 16-byte uint8 tensor that get_rng_state() returns")
-        words = bytes(state.tolist())
-        seed, offset = (int.from_bytes(word, "little") for word in (words[:8], words[8:]))
+        raw = bytes(state.tolist())
+        seed, offset = (int.from_bytes(half, "little") for half in (raw[:8], raw[8:]))
         return self.set_offset(offset).manual_seed(seed).set_offset(offset)
 
     def clone_state(self) -> Generator:
@@ -74,7 +78,7 @@ def default_of(index: int) -> Generator:
 
 
 def draw(generator: torch.Generator | None, index: int) -> tuple[int, int]:
-    """The seed, as a signed word, and the offset for one random op. A CPU generator gives a new seed."""
+    """The seed, as a signed integer, and the offset for one random op. A CPU generator gives a new seed."""
     source = default_of(index) if generator is None else _by_handle.get(generator._cdata)  # type: ignore[attr-defined]
     if source is None:
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)), 0

@@ -8,7 +8,6 @@ between looking a method up and calling it, so a Ctrl-C raises. So the look-up t
 from __future__ import annotations
 
 import _thread
-import dis
 import itertools
 import operator
 import signal
@@ -16,37 +15,24 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from npujax.backend import private
+from npujax.backend import private, tricks
 
 parked = threading.local()
 """Its `error` is the exception that was pending, for `backward` to raise."""
 
 # The answers are builtins, because a Python function would look for signals again.
-_types = itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1)
+_types = itertools.repeat(private.DEVICE_TYPE)
 _interrupts = map(_thread.interrupt_main, itertools.repeat(signal.SIGINT))
 _answer = _types.__next__
 _interrupt_and_answer = map(operator.itemgetter(1), zip(_interrupts, _types)).__next__
 
-_AFTER_AWAIT = 3
 
-
-def _without_first_check(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Python looks for signals before a function's first `try`, unless it seems to follow an `await`."""
-    code = bytearray(fn.__code__.co_code)
-    start = next(i.offset for i in dis.get_instructions(fn) if i.opname == "RESUME")
-    code[start + 1] = _AFTER_AWAIT
-    fn.__code__ = fn.__code__.replace(co_code=bytes(code))
-    return fn
-
-
-class Guard(torch._C._acc.DeviceGuard):
+class Guard(private.DeviceGuard):
     _probe = property(id)
 
     @property
     @private.hidden_from_dynamo
-    @_without_first_check
+    @tricks.without_first_check
     def type_(self) -> Callable[[], Any]:  # type: ignore[override]
         try:
             _ = self._probe  # Any builtin finds a pending exception,

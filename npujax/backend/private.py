@@ -1,26 +1,41 @@
-"""The private torch calls that the device rests on. `tests/device/test_private.py` pins each down."""
+"""All that npujax imports from torch's private modules. `tests/backend/test_private.py` pins it down."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake
+from torch.utils._device import _device_constructors as factories
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes as unobserved
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+from npujax.backend.tricks import storage_at, tensor_with_index
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 Key = torch._C.DispatchKey
+Generator = torch._C.Generator
+DeviceGuard = torch._C._acc.DeviceGuard
+DEVICE_TYPE: Any = torch._C._autograd.DeviceType.PrivateUse1
 _CPU = torch._C.DispatchKeySet(Key.CPU)
+_AUTOCAST = torch._C.DispatchKeySet(Key.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+below_autocast = functools.partial(torch._C._ExcludeDispatchKeyGuard, _AUTOCAST)
 without_autocast = torch._C._DisableAutocast
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+without_function_modes = torch._C.DisableTorchFunction
+overrides_apply = torch._C._is_torch_function_enabled
 op_names = torch._C._dispatch_get_all_op_names
-storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
+backend_name = torch._C._get_privateuse1_backend_name
+keys_of = torch._C._dispatch_keys
 _blank_tensor = torch._C._acc.create_empty_tensor
 
 
@@ -29,10 +44,6 @@ def register_backend(name: str, module: Any, guard: Any) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(
         for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
     )
-
-
-def backend_name() -> str:
-    return torch._C._get_privateuse1_backend_name()
 
 
 def hidden_from_dynamo(fn: F) -> F:
@@ -45,8 +56,7 @@ def hidden_from_dynamo(fn: F) -> F:
 
 def metadata_kernel(op: OpOverload) -> Callable[..., Any]:
     """The CPU kernel of an op that touches only sizes, strides and the storage pointer."""
-    redispatch = op._handle.redispatch_boxed
-    return functools.partial(redispatch, _CPU)
+    return functools.partial(op._handle.redispatch_boxed, _CPU)
 
 
 set_storage = metadata_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
@@ -60,29 +70,32 @@ def tensor_on(
     offset: int = 0,
 ) -> Tensor:
     index = storage.device.index
-    blank = _view_of(_template(index, dtype), [0], [1]) if index else _blank_tensor((0,), dtype)
+    blank = _view_of(tensor_with_index(index, dtype), [0], [1]) if index else _blank_tensor((0,), dtype)
     return set_storage(blank, storage, offset, shape, stride)
 
 
 _view_of = metadata_kernel(torch.ops.aten.as_strided.default)
 
 
-@functools.cache
-def _template(index: int, dtype: torch.dtype) -> Tensor:
-    """A tensor that claims to be on `npu:index`. DLPack is the one way to get any index but 0 from Python."""
-    capsule = torch.utils.dlpack.to_dlpack(torch.empty(16, dtype=torch.uint8, device="cpu"))
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    address = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    device_field = (ctypes.c_int32 * 2).from_address(address + ctypes.sizeof(ctypes.c_void_p))
-    device_field[:] = [torch.utils.dlpack.DLDeviceType.kDLExtDev, index]
-    return torch.from_dlpack(capsule).view(dtype)
+def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
+    """torch's own, which can still be called once another has been registered in its place."""
+    return functools.partial(torch.library.get_kernel(op, "CPU").call_boxed, _CPU)
 
 
-def note_factories() -> None:
-    """Have `with torch.device(...)` learn torch's factories before any is replaced by a wrapper."""
-    from torch.utils._device import _device_constructors
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode AD is at work."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
-    _device_constructors()
+
+def latest_node() -> int:
+    """The serial number of the autograd node that was made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node() -> int | None:
+    """The serial number of the autograd node whose backward is under way."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def has_kernel(op: OpOverload, key: Any) -> bool:
@@ -98,10 +111,10 @@ def call_kernel(op: OpOverload, key: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(key, *args, **kwargs)
 
 
-def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+def torch_decomposition(op: OpOverload) -> Callable[..., Any]:
     from torch._decomp import decomposition_table
 
-    return decomposition_table.get(op)
+    return decomposition_table[op]
 
 
 def aot_backend(compiler: Callable[..., Any]) -> Callable[..., Any]:

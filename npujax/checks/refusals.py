@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
-from torch.utils._pytree import tree_leaves
 
+from npujax.backend.private import suggest_memory_format, tree_leaves
 from npujax.config import chips, settings
-from npujax.dispatch import infer
 from npujax.formats.ids import INTERNAL, Format
 from npujax.precision import Precision
 from npujax.precision.cube import needs_fp32_cube
+from npujax.runtime.recorder import recorder
 from npujax.tensor.storage import storage_of
 
 
@@ -56,9 +55,9 @@ _TRAITS: dict[str, Callable[[_Call], bool]] = {
 
 
 def check(op: str, arguments: dict[str, Any], kind: Precision = Precision.EXACT) -> None:
-    """Raise if the chip would refuse this call. The pieces of a decomposed op are not calls of the user's."""
+    """Raise if the chip would refuse this call. What torch allocates while it infers types is no call."""
     current = settings.current()
-    if current.decomposing or infer.muted:
+    if recorder.context.muted:
         return
     call, base = _Call(arguments, kind), op.partition("::")[2].partition(".")[0]
     for refusal in chips.REFUSALS:

@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
-from npujax.backend import bootstrap, private
-from npujax.compile.capture import Captured, capture
+from npujax.backend import lifecycle, private
+from npujax.backend.private import tree_leaves
+from npujax.compile.capture import Captured, finish
 from npujax.config import settings
 from npujax.formats.ids import Format, layout_of
 from npujax.graph import Value
-from npujax.runtime.stream import ValueNeeded, stream
+from npujax.runtime.context import Capture, ValueNeeded
+from npujax.runtime.recorder import recorder
+from npujax.tensor import memory
 from npujax.tensor.geometry import Geometry, geometry_of, memory_order
 from npujax.tensor.storage import Storage, read, storage_of, with_layout, wrap, write
 from npujax.tensor.transfer import upload
@@ -51,8 +53,11 @@ class _Replay:
     """One for each of the op's first results. The others are the new values of the `mutated` arguments."""
     mutated: list[int]
     outputs: list[Any]
+    peak: int
+    """The most bytes that the graph's own tensors take at once, if it is run op by op."""
 
     def __call__(self, args: Sequence[Any], operands: list[Value]) -> list[Any]:
+        (recorder.context.scratch or memory.memory_of(recorder.index)).borrow(self.peak)
         values = self.captured.record(operands)
         storages = [Storage(*held, value).untyped() for held, value in zip(self.storages, values)]
         for position, value in zip(self.mutated, values[len(storages) :]):
@@ -81,50 +86,43 @@ def _stand_in(like: Tensor, value: Value) -> Tensor:
 
 
 def _trace(module: GraphModule, args: Sequence[Any], operands: list[Value]) -> _Replay:
+    """Raises `ValueNeeded` for a graph that has to run op by op."""
+    capture, account = Capture(), memory.scratch(recorder.index)
+    placeholders = [Value(value.type) for value in operands]
     positions = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
-    storages: list[tuple[Geometry, Format]] = []
-    mutated: list[int] = []
-    outputs: list[Any] = []
+    fresh: dict[Storage, int] = {}
 
-    def body(placeholders: list[Value]) -> list[Value]:
+    def describe(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        owner = None if x.is_cpu else owners.get(storage_of(x))
+        if owner is not None and x is given[owner]:
+            return _Input(owner)
+        if x.is_cpu or x.is_conj() or x.is_neg():
+            raise ValueNeeded
+        place = geometry_of(x), int(x.storage_offset())
+        if owner is None:
+            return _View(False, fresh.setdefault(storage_of(x), len(fresh)), *place)
+        if (
+            args[owner].is_cpu
+            or given[owner].stride() != args[owner].stride()
+            or x.dtype != args[owner].dtype
+        ):
+            raise ValueNeeded
+        return _View(True, owner, *place)
+
+    with recorder.within(capture=capture, scratch=account):
         given = {i: _stand_in(args[i], value) for i, value in zip(positions, placeholders)}
-        before = {i: storage_of(x).value for i, x in given.items()}
-        results = module(*[given.get(i, x) for i, x in enumerate(args)])
         owners = {storage_of(x): i for i, x in given.items()}
-        fresh: dict[Storage, int] = {}
-
-        def describe(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
-            owner = None if x.is_cpu else owners.get(storage_of(x))
-            if owner is not None and x is given[owner]:
-                return _Input(owner)
-            if x.is_cpu or x.is_conj() or x.is_neg():
-                raise ValueNeeded
-            if owner is None:
-                return _View(
-                    False,
-                    fresh.setdefault(storage_of(x), len(fresh)),
-                    geometry_of(x),
-                    int(x.storage_offset()),
-                )
-            if (
-                args[owner].is_cpu
-                or given[owner].stride() != args[owner].stride()
-                or x.dtype != args[owner].dtype
-            ):
-                raise ValueNeeded
-            return _View(True, owner, geometry_of(x), int(x.storage_offset()))
-
-        outputs.extend(map(describe, results))
-        mutated.extend(i for i, x in given.items() if storage_of(x).value is not before[i])
+        before, held = {i: storage.value for storage, i in owners.items()}, account.allocated
+        outputs = [describe(x) for x in module(*[given.get(i, x) for i, x in enumerate(args)])]
+        mutated = [i for storage, i in owners.items() if storage.value is not before[i]]
         if any(args[i].is_cpu for i in mutated):
             raise ValueNeeded
-        storages.extend((storage.geometry, storage.format) for storage in fresh)
-        return [storage.current() for storage in fresh] + [read(given[i]) for i in mutated]
-
-    captured = capture("compiled", [value.type for value in operands], body)
-    return _Replay(captured.packed(), storages, mutated, outputs)
+        results = [storage.current() for storage in fresh] + [read(given[i]) for i in mutated]
+    storages = [(storage.geometry, storage.format) for storage in fresh]
+    captured = finish("compiled", capture, placeholders, results)
+    return _Replay(captured, storages, mutated, outputs, account.peak - held)
 
 
 def _tensors(node: torch.fx.Node) -> list[Tensor]:
@@ -167,12 +165,12 @@ class CompiledGraph:
         if not self._traceable:
             with private.without_autocast():  # The graph has its casts already.
                 return self._module(*given)
-        with stream.on(self._index), private.without_autocast():
+        with recorder.on(self._index), private.without_autocast():
             # The graph runs alone, so that the code around it does not make it compile again.
-            stream.submit()
+            recorder.submit()
             outputs = self._record(given)
             del given
-            stream.submit()
+            recorder.submit()
         return outputs
 
     def _record(self, args: list[Any]) -> Any:
@@ -198,7 +196,7 @@ class CompiledGraph:
 
 @functools.cache
 def _aot_backend() -> Callable[..., Any]:
-    bootstrap.load()
+    lifecycle.loaded.reach()
     return private.aot_backend(CompiledGraph)
 
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from npujax.backend import generator
-from npujax.graph import Graph, Op, Ref, Trace, Type, Value, link, pack_scalars, scalar
-from npujax.runtime.stream import Symbolic, stream
-
-_WORD = scalar(0).type
+from npujax.graph import Graph, Op, Ref, Value, link, pack_scalars, packed_arguments, scalar
+from npujax.runtime.context import Capture
+from npujax.runtime.recorder import recorder
 
 
 def _defined_by(name: str, body: Graph) -> Op:
@@ -28,55 +27,31 @@ def _defined_by(name: str, body: Graph) -> Op:
 
 
 class Captured(NamedTuple):
-    """An op whose operands are the caller's, then the words of `draws` random ops, then `constants`."""
+    """An op whose operands are the caller's, then a seed and offset for `draws` random ops, then `constants`."""
 
     op: Op
-    draws: int = 0
-    constants: Sequence[Value] = ()
+    draws: int
+    constants: Sequence[Value]
 
-    def record(self, operands: list[Value], source: torch.Generator | None = None) -> list[Value]:
-        for _ in range(self.draws):
-            operands += _random_words(source)
-        operands += self.constants
-        stream.last = self.op
-        return stream.trace.record(self.op, operands)
-
-    def packed(self) -> Captured:
-        """With its constant numbers in a few arrays, so that a call costs nothing per op of the body."""
-        assert self.op.body is not None
-        first = len(self.op.operands) - len(self.constants)
-        body, arguments = pack_scalars(self.op.body, first)
-        given = arguments([None] * first + [c.data if c.type.host else c for c in self.constants])
-        constants = [x if isinstance(x, Value) else stream.upload(x) for x in given[first:]]
-        return Captured(_defined_by(self.op.name, body), self.draws, constants)
+    def record(self, operands: list[Value]) -> list[Value]:
+        seeds = [value for _ in range(self.draws) for value in seed_and_offset(None)]
+        return recorder.record(self.op, [*operands, *seeds, *self.constants])
 
 
-class Capture(Symbolic):
-    def __init__(self) -> None:
-        super().__init__()
-        self.random_words: list[Value] = []
-
-    def finish(self, name: str, placeholders: list[Value], outputs: Sequence[Value]) -> Captured:
-        body, inputs = link(self, outputs, placeholders + self.random_words)
-        constants = inputs[len(placeholders) + len(self.random_words) :]
-        for constant in constants:
-            constant.hold()
-        return Captured(_defined_by(name, body), len(self.random_words) // 2, constants)
+def seed_and_offset(source: torch.Generator | None) -> list[Value]:
+    """The two operands of one random op. Under capture they are left for each replay to fill."""
+    if (capture := recorder.context.capture) is None:
+        return [scalar(number) for number in generator.draw(source, recorder.index)]
+    capture.seeds += [Value(scalar(0).type), Value(scalar(0).type)]
+    return capture.seeds[-2:]
 
 
-def _random_words(source: torch.Generator | None) -> list[Value]:
-    """The seed and offset operands of one random op. Under capture they are left for each call to fill."""
-    trace: Trace = stream.trace
-    if not isinstance(trace, Capture):
-        return [scalar(word) for word in generator.draw(source, stream.index)]
-    trace.random_words += [Value(_WORD), Value(_WORD)]
-    return trace.random_words[-2:]
-
-
-def capture(name: str, types: Sequence[Type], fn: Callable[[list[Value]], Sequence[Value]]) -> Captured:
-    """Raises `ValueNeeded` if the function reads a value."""
-    trace = Capture()
-    placeholders = [Value(type_) for type_ in types]
-    with stream.capture(trace):
-        outputs = fn(placeholders)
-    return trace.finish(name, placeholders, outputs)
+def finish(name: str, capture: Capture, placeholders: list[Value], outputs: Sequence[Value]) -> Captured:
+    """Constant numbers go into a few arrays, so that a replay costs nothing per op of the body."""
+    first = len(placeholders) + len(capture.seeds)
+    body, inputs = link(capture, outputs, placeholders + capture.seeds)
+    given = packed_arguments(body.inputs, first)([x.data if x.type.host else x for x in inputs])
+    constants = [x if isinstance(x, Value) else recorder.upload(x) for x in given[first:]]
+    for constant in constants:
+        constant.hold()
+    return Captured(_defined_by(name, pack_scalars(body, first)), len(capture.seeds) // 2, constants)

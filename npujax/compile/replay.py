@@ -6,13 +6,14 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 
-from npujax.compile.capture import Capture, Captured
+from npujax.compile.capture import Captured, finish
 from npujax.graph import Value
-from npujax.runtime.stream import stream
+from npujax.runtime.context import Capture
+from npujax.runtime.recorder import recorder
 from npujax.tensor.storage import Storage
 
 
-class _Recorder(Capture):
+class GraphCapture(Capture):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: dict[Storage, Value] = {}
@@ -40,30 +41,28 @@ class Replay:
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
-        stream.synchronize()
-        recorder = _Recorder()
+        recorder.synchronize()
+        capture = GraphCapture()
         try:
-            with stream.capture(recorder):
-                Storage.observer = recorder.touch
+            with recorder.within(capture=capture):
                 yield
-            self._index = stream.index
-            self._inputs = list(recorder.inputs)
-            self._outputs = [s for s in recorder.before if s.value not in (None, recorder.inputs.get(s))]
+            self._index = recorder.index
+            self._inputs = list(capture.inputs)
+            self._outputs = [s for s in capture.before if s.value not in (None, capture.inputs.get(s))]
             results = [storage.current() for storage in self._outputs]
-            self.captured = recorder.finish("npu_graph", list(recorder.inputs.values()), results).packed()
+            self.captured = finish("npu_graph", capture, list(capture.inputs.values()), results)
         finally:
-            Storage.observer = None
-            for storage, value in list(recorder.before.items()):
+            for storage, value in list(capture.before.items()):
                 storage.assign(value if value is not None and value.type == storage.type else None)
 
     def __call__(self) -> None:
-        with stream.on(self._index):
+        with recorder.on(self._index):
             op = self.captured.op
             stored = [storage.type for storage in self._inputs + self._outputs]
             if stored != [*op.operands[: len(self._inputs)], *op.results]:
                 raise RuntimeError("NPUGraph.replay: a captured tensor has since been resized or recast")
-            stream.submit()
+            recorder.submit()
             values = self.captured.record([storage.current() for storage in self._inputs])
             for storage, value in zip(self._outputs, values):
-                storage.assign(storage.guarded(value, storage.geometry, 0))
-            stream.submit()
+                storage.assign(storage.or_unchanged(value, storage.geometry, 0))
+            recorder.submit()

@@ -17,6 +17,8 @@ NEED_ACLOP = ("allow_internal_format", "jit_compile")
 
 
 class CubeMathType(enum.IntEnum):
+    __module__ = "npujax.settings"  # What checkpoints name, and what `safe_globals` has to match.
+
     KEEP_DTYPE = 0
     ALLOW_FP32_DOWN_PRECISION = 1
     USE_FP16 = 2
@@ -40,8 +42,6 @@ class Settings:
     cube_math_type: CubeMathType | None = None
     precision_mode: str = chips.DEFAULT.precision_mode
     saturate: bool = False
-    decomposing: bool = False
-    """The ops now called are pieces of another. That one is refused, or saturates, as a whole."""
 
 
 _interned = functools.cache(Settings)
@@ -85,7 +85,7 @@ def current() -> Settings:
     for name in NEED_ACLOP:
         values[name] = chip.aclop != "absent" and values.get(name, chip.aclop == "default")
     values.setdefault("precision_mode", chip.precision_mode)
-    values["saturate"] = _saturates(chip) and not values.get("decomposing")
+    values["saturate"] = _saturates(chip)
     return _interned(**dict(sorted(values.items())))
 
 

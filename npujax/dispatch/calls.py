@@ -1,80 +1,114 @@
-"""Recording a functional op: find the plan for its signature, add a node, hand back the results."""
+"""Recording a lowered op: find the plan for its signature, add a node, hand back the results."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Hashable
+import functools
+import inspect
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
+from npujax.backend import private, schema
+from npujax.backend.private import OpOverload
 from npujax.config import settings
+from npujax.dispatch import mutation
 from npujax.dispatch.fallback import run_on_cpu
-from npujax.dispatch.plan import Call, Plan, Result, decomposed, make_plan
-from npujax.dispatch.signature import operator, split
-from npujax.graph import Value
-from npujax.lowering.registry import Unsupported
-from npujax.runtime.stream import ValueNeeded, stream
-from npujax.tensor.storage import wrap, write
+from npujax.dispatch.plan import Call, Plan, Result, make_plan
+from npujax.dispatch.signature import Operator, operator, split
+from npujax.lowering.registry import Definition, Unsupported
+from npujax.tensor.geometry import geometry_of
+from npujax.tensor.storage import wrap
 
 MAX_PLANS = 16384
 
-
-class _Direct(enum.Enum):
-    DIRECT = enum.auto()  # The decomposition reads values, so it runs anew on each call.
-
-
-_plans: dict[Hashable, Plan | _Direct | str] = {}
+_plans: dict[Hashable, Plan | str] = {}
 """A string is a lowering's reason for leaving that signature to the CPU."""
 
 
-def _plan(call: Call) -> Plan | _Direct | str:
-    try:
-        return make_plan(call)
-    except ValueNeeded:
-        return _Direct.DIRECT
-    except Unsupported as reason:
-        return str(reason)
-
-
-def _structured(values: list[Value], slots: Any, structure: pytree.TreeSpec | None) -> Any:
-    if structure is None:
-        return Result(values[0], *slots[0])
-    return pytree.tree_unflatten(
-        [slot and Result(value, *slot) for value, slot in zip(values, slots)], structure
-    )
-
-
-def evaluate(op: OpOverload | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The op's results, each a `Result` or a tensor."""
-    known = operator(op)
-    if known is None:
-        return run_on_cpu(op, args, kwargs)  # type: ignore[arg-type]
+def _record(known: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     current = settings.current()
     signature, operands = split(known, args, kwargs)
     key = (known, current, *signature)
-    plan = _plans.get(key)
-    if type(plan) is not Plan:
-        call = Call(known, args, kwargs, [value.type for value in operands], current)
-        if plan is None:
-            plan = _plans[key] = _plan(call)
-            if len(_plans) > MAX_PLANS:
-                del _plans[next(iter(_plans))]
-        if isinstance(plan, str):
-            return run_on_cpu(op, args, kwargs, plan)  # type: ignore[arg-type]
-        if plan is _Direct.DIRECT:
-            slots, structure = call.slots(call.infer())
-            return _structured(
-                decomposed(call, slots, lambda x: x.to(f"npu:{stream.index}")), slots, structure
-            )
-    values = plan.record(operands, kwargs.get("generator"))
+    if (plan := _plans.get(key)) is None:
+        try:
+            plan = make_plan(Call(known, args, kwargs, [value.type for value in operands], current))
+        except Unsupported as reason:
+            plan = str(reason)
+        _plans[key] = plan
+        if len(_plans) > MAX_PLANS:
+            del _plans[next(iter(_plans))]
+    if isinstance(plan, str):
+        return run_on_cpu(known.overload, args, kwargs, plan)  # type: ignore[arg-type]
+    given = known.by_name(args, kwargs) if plan.draws or plan.mutates else kwargs
+    values = plan.record(operands, given.get("generator"))
     if plan.mutates:
-        given = {**dict(zip(known.positional, args)), **kwargs}
-        for name, value in zip(plan.mutates, values[len(plan.slots) :]):
-            if given.get(name) is not None:
-                write(given[name], value)
-    return _structured(values, plan.slots, plan.structure)
+        updates = [
+            (given[name], value) for name, value in zip(plan.mutates, values[len(plan.slots) :]) if name
+        ]
+        news = [Result(value, geometry_of(x), None) for x, value in updates]  # type: ignore[arg-type]
+        mutation.store(known.name, [x for x, _ in updates], news, resizing=False)
+    if plan.structure is None:
+        return Result(values[0], *plan.slots[0])  # type: ignore[misc]
+    results = [slot and Result(value, *slot) for value, slot in zip(values, plan.slots)]
+    return private.tree_unflatten(results, plan.structure)
+
+
+@functools.cache
+def _implemented(op: OpOverload, definition: Definition) -> tuple[dict[str, str], dict[str, Any]]:
+    """The function's name for each parameter that it implements, and the defaults that the others have to keep."""
+    own = {name: found for name in schema.names(op) if (found := definition.parameter_for(name))}
+    rest = [name for name in schema.names(op) if name not in own and name not in definition.ignores]
+    return own, {name: schema.defaults(op).get(name) for name in rest}
+
+
+def implemented(
+    op: OpOverload, definition: Definition, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """For an op with a schema of its own: the arguments that its function uses, by the schema's names."""
+    (own, fixed), given = _implemented(op, definition), schema.bind(op, args, kwargs)
+    for name, default in fixed.items():
+        if x.numel() if isinstance(x := given[name], Tensor) else x not in (None, [], default):
+            raise NotImplementedError(f"{definition.name}: npujax does not implement {name}")
+    return {name: given[name] for name in own}
+
+
+@functools.cache
+def with_arguments(op: OpOverload, definition: Definition, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """One of a definition's Python functions, as a function of a kernel's `args` and `kwargs`."""
+    taker = definition if fn is definition.fn else Definition(fn)
+    own = _implemented(op, taker)[0] if definition.schema else {}
+
+    def by_name(args: tuple[Any, ...], kwargs: dict[str, Any], **more: Any) -> Any:
+        used = implemented(op, definition, args, kwargs)
+        return fn(**{own[name]: x for name, x in used.items() if name in own}, **more)
+
+    def by_position(args: tuple[Any, ...], kwargs: dict[str, Any], **more: Any) -> Any:
+        # Autocast and tensor subclasses have had their say on this op, and have none on its pieces.
+        with private.without_autocast(), private.without_subclasses():
+            return fn(op, *args, **kwargs, **more)
+
+    return by_name if definition.schema else by_position
+
+
+def evaluate(op: OpOverload | str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A lowered op's results, each a `Result` or a tensor."""
+    known: Any = operator(op)
+    entry = known.lowering
+    recorded = ((), implemented(known.overload, entry, args, kwargs)) if entry.schema else (args, kwargs)
+    if entry.check is None:
+        return _record(known, *recorded)
+    check = with_arguments(op, entry, entry.check)
+    if not _checks_results(entry.check):
+        check(args, kwargs)
+        return _record(known, *recorded)
+    check(args, kwargs, results=(results := as_tensors(_record(known, *recorded))))
+    return results
+
+
+@functools.cache
+def _checks_results(check: Callable[..., Any]) -> bool:
+    return "results" in inspect.signature(check).parameters
 
 
 def as_tensors(results: Any) -> Any:
@@ -85,5 +119,5 @@ def as_tensors(results: Any) -> Any:
 
 
 def run(op: OpOverload | str, *args: Any, **kwargs: Any) -> Any:
-    """For handlers: call an op's lowering or decomposition, or a lowering named `npujax::...`."""
+    """For composites and host ops: call a lowering, which may be a private one named `npujax::...`."""
     return as_tensors(evaluate(op, args, kwargs))

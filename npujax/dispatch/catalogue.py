@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch._ops import OpOverload
-
-from npujax.backend import bootstrap, private, schema
+from npujax.backend import lifecycle, private, schema
+from npujax.backend.private import OpOverload
 from npujax.config import chips, settings
 from npujax.dispatch import routes
+from npujax.lowering.registry import Definition, Lowering
 
 _GENERIC = (private.Key.CompositeExplicitAutograd, private.Key.CompositeExplicitAutogradNonFunctional)
 
@@ -23,21 +23,27 @@ def _is_generic(op: OpOverload) -> bool:
     return schema.is_implicit(op) or any(private.has_kernel(op, key) for key in _GENERIC)
 
 
+def _definition(op: OpOverload) -> Definition | None:
+    return routes.ROUTES.get(op) or routes.ROUTES.get(routes.functional_of(op) or op)
+
+
 def route_of(op: OpOverload) -> str:
-    target = op if op in routes.routed_ops() else schema.functional_of(op) or op
-    if target in routes.lowered_ops():
-        return "lowered"
+    # torch's `to_sparse` does nothing but call `_to_sparse`.
+    twins = schema.packet(op.namespace, f"_{op._opname}") if schema.is_implicit(op) else []
+    if any(getattr(_definition(each), "refuses", False) for each in (op, *twins)):
+        return "refused"
+    if (definition := _definition(op)) is not None:
+        return "lowered" if isinstance(definition, Lowering) else "decomposed"
+    target = routes.functional_of(op) or op
+    forms = (op, target, *schema.variants(target))
+    # torch's generic kernel is made of other ops, unless all it does is call another form of this one.
     if (
-        target in routes.routed_ops()
-        or private.has_kernel(op, private.Key.PrivateUse1)
+        private.has_kernel(op, private.Key.PrivateUse1)
         or schema.is_implicit(op)
+        or all(map(_is_generic, forms))
     ):
         return "decomposed"
-    # torch's generic kernel is made of other ops, unless all it does is call another form of this one.
-    if all(map(_is_generic, (op, target, *schema.variants(target)))):
-        return "decomposed"
-    on_cpu = any(private.has_kernel(form, private.Key.CPU) for form in (op, target, *schema.variants(target)))
-    return "fallback" if on_cpu else "refused"
+    return "fallback" if any(private.has_kernel(form, private.Key.CPU) for form in forms) else "refused"
 
 
 def _note(op: OpOverload, route: str) -> str:
@@ -45,11 +51,12 @@ def _note(op: OpOverload, route: str) -> str:
         return "it is for another device, or for sparse, quantised or nested tensors"
     chip = settings.current().chip
     refused = [r.what for r in chips.REFUSALS if op._opname in r.ops and chip.family in r.families]
-    return f"{chip.name} refuses {' and '.join(refused)}" if refused else ""
+    notes = ["a host op"] * isinstance(_definition(op), routes.Host)
+    return "; ".join(notes + [f"{chip.name} refuses {' and '.join(refused)}"] * bool(refused))
 
 
 def catalogue() -> list[Row]:
-    bootstrap.load()
+    lifecycle.loaded.reach()
     packets = {name.partition(".")[0] for name in private.op_names() if name.startswith(("aten::", "npu::"))}
     ops = [op for packet in sorted(packets) for op in schema.packet(*packet.split("::"))]
     return [Row(op.name(), route := route_of(op), _note(op, route)) for op in ops]

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from npujax.backend import generator, private
+from npujax.backend import generator, private, schema
+from npujax.backend.private import OpOverload, tree_leaves, tree_map_only
 from npujax.config import settings
+from npujax.dispatch import mutation
 from npujax.dispatch.signature import mixed_devices
 from npujax.runtime.metrics import counters
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 _warned: set[str] = set()
 
@@ -32,10 +32,10 @@ def _announce(name: str, tensors: list[Tensor], reason: str) -> None:
 
 
 def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str = "") -> Any:
-    if stream.capturing:
-        stream.flush()  # Raises, as any read does.
-    parameters = {a.name: a for a in op._schema.arguments}
-    given = {**dict(zip(parameters, args)), **kwargs}
+    if recorder.capturing:
+        recorder.flush()  # Raises, as any read does.
+    parameters = schema.names(op)
+    given = original = {**dict(zip(parameters, args)), **kwargs}
     tensors = {
         id(x): (name, x) for name, arg in given.items() for x in tree_leaves(arg) if isinstance(x, Tensor)
     }
@@ -44,22 +44,21 @@ def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], re
             raise mixed_devices(op.name(), name, x)
     _announce(op.name(), [x for _, x in tensors.values()], reason)
 
-    device = torch.device("npu", stream.index)
+    device = torch.device("npu", recorder.index)
     with private.below_autograd():
         copies = {key: x.cpu() for key, (_, x) in tensors.items()}
         given = tree_map_only(Tensor, lambda x: copies[id(x)], given)
         if "device" in parameters:
             given["device"] = torch.device("cpu")
         if "generator" in parameters:
-            words = generator.draw(given.get("generator"), stream.index)
-            given["generator"] = torch.Generator().manual_seed(hash(words))
+            state = generator.draw(given.get("generator"), recorder.index)
+            given["generator"] = torch.Generator().manual_seed(hash(state))
         results = op(**given)
 
-        originals = {}
-        for key, (name, x) in tensors.items():
-            alias = parameters[name].alias_info
-            if alias is not None and alias.is_write:
-                originals[id(copies[key])] = x.resize_(copies[key].shape).copy_(copies[key])
+        written = [
+            x for x in tree_leaves([original.get(name) for name in schema.written(op)]) if x is not None
+        ]
+        originals = {id(copies[id(x)]): mutation.overwrite(x, copies[id(x)]) for x in written}
         return tree_map_only(
             Tensor, lambda x: originals[id(x)] if id(x) in originals else x.to(device), results
         )

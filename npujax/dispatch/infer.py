@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
 from npujax.backend import private, schema
+from npujax.backend.private import OpOverload, tree_map_only
+from npujax.runtime.recorder import recorder
+from npujax.tensor import memory
 
 _STRUCTURED = private.Key.CompositeExplicitAutogradNonFunctional
-
-muted: set[OpOverload] = set()
-"""The `out=` ops that do nothing for the moment. Guarded by the stream's lock."""
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
@@ -32,14 +30,11 @@ def results(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     """
     with private.below_autograd():
         if private.has_kernel(op, _STRUCTURED) and private.has_kernel(op, private.Key.CPU):
-            outs = {variant for variant in schema.variants(op) if schema.out_names(variant)} - muted
-            muted.update(outs)
-            try:
+            outs = recorder.context.muted | {form for form in schema.variants(op) if schema.out_names(form)}
+            with recorder.within(muted=outs, scratch=memory.scratch(recorder.index)):
                 return private.call_kernel(op, _STRUCTURED, *args, **kwargs)
-            finally:
-                muted.difference_update(outs)
         args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
-        if any(a.name == "device" for a in op._schema.arguments):
+        if "device" in schema.names(op):
             kwargs["device"] = torch.device("meta")
         kwargs.pop("generator", None)
         return op(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The functions that torch's dispatcher calls. Importing this module registers them."""
+"""The kernels: the functions that torch's dispatcher calls."""
 
 from __future__ import annotations
 
@@ -8,132 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-import npujax.ops  # noqa: F401  (fills the route tables)
-from npujax.backend import bootstrap, private, schema
-from npujax.checks import refusals
-from npujax.dispatch import infer, mutation, routes
-from npujax.dispatch.calls import as_tensors, evaluate
+from npujax.backend import devices, private, registration, schema
+from npujax.backend.private import OpOverload
+from npujax.dispatch import mutation, routes
+from npujax.dispatch.calls import as_tensors, evaluate, with_arguments
 from npujax.dispatch.fallback import run_on_cpu
-from npujax.dispatch.signature import operator
-from npujax.npu import devices
-from npujax.patches import late_patches
-from npujax.runtime.stream import stream
-
-Body = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-
-_ACCUMULATE_IN_OUT = ("sum", "nansum", "prod", "cumsum", "cumprod", "mean")
-"""Ops for which the dtype of `out` is the default of `dtype=`."""
-_RANGES = ("arange", "range", "linspace", "logspace")
-"""Ops that fill an `out` of any shape, if it has the right number of elements."""
-_FILLS = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_")
-"""The in-place ops that torch allows on an expanded tensor."""
-
-
-_GATHERS = ("gather", "index_select", "take", "masked_select", "index")
-_SCATTERS = ("put", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_reduce")
-_NO_OVERLAP = ("cat", "kthvalue", *_GATHERS, *_SCATTERS)
-"""The ops whose target may not even be another of their arguments."""
-_NO_CAST = (*_GATHERS, *_SCATTERS, "amax", "amin", "aminmax", "sort", "topk", "kthvalue", "cummax", "cummin")
-"""The ops whose first `out` must have the dtype of their input."""
-
-
-def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
-    return [x for arg in args for x in (arg if type(arg) is list else [arg]) if isinstance(x, Tensor)]
+from npujax.dispatch.mutation import Body
+from npujax.lowering.registry import Lowering
+from npujax.runtime.recorder import recorder
 
 
 def _functional(op: OpOverload) -> Body:
-    if (handler := routes.HANDLERS.get(op)) is not None:
-
-        def handled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # Autocast and tensor subclasses have had their say on this op, and have none on its pieces.
-            with private.without_autocast(), private.without_subclasses():
-                return handler(op, *args, **kwargs)
-
-        return handled
-    return functools.partial(evaluate, op)
-
-
-def _with_defaults(op: OpOverload, functional: OpOverload) -> Body:
-    """The dispatcher leaves out arguments that have their default, and the two ops' defaults may differ."""
-    compute, ours, theirs = _functional(functional), schema.defaults(op), schema.defaults(functional)
-    if all(name in theirs and theirs[name] == default for name, default in ours.items()):
-        return compute
-    positional = [a.name for a in op._schema.arguments if not a.kwarg_only]
-    return lambda args, kwargs: compute((*args, *(ours[name] for name in positional[len(args) :])), kwargs)
-
-
-def _in_place(op: OpOverload, functional: OpOverload) -> Body:
-    compute, name, fills = _with_defaults(op, functional), op.name(), op._opname in _FILLS
-    pointwise = torch.Tag.pointwise in functional.tags
-
-    def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        target = args[0]
-        if not fills:
-            mutation.check_writable(name, target)
-        if pointwise:
-            mutation.check_overlap(name, target, args[1:])
-        elif functional._opname in _SCATTERS:
-            mutation.check_overlap(name, target, args[1:], allow_same=False)
-        mutation.store(name, [target], [compute(args, kwargs)], resizing=False)
-        return target
-
-    return body
-
-
-def _out(op: OpOverload, functional: OpOverload) -> Body:
-    compute, name, outs = _with_defaults(op, functional), op.name(), schema.out_names(op)
-    pointwise = torch.Tag.pointwise in functional.tags
-    parameters = [a.name for a in functional._schema.arguments]
-    typed_by_out = "dtype" in parameters and ("device" in parameters or op._opname in _ACCUMULATE_IN_OUT)
-
-    base, known = functional._opname, operator(functional)
-
-    def check(target: Tensor, inputs: list[Tensor]) -> None:
-        mutation.check_writable(name, target)
-        if pointwise:
-            mutation.check_overlap(name, target, inputs)
-        elif base in _NO_OVERLAP:
-            mutation.check_overlap(name, target, inputs[base in _SCATTERS :], allow_same=False)
-
-    def prepare(inputs: list[Tensor], target: Tensor, result: Any) -> None:
-        check(target, inputs)  # Again, since resizing may have made it overlap.
-        if known is not None:
-            mutation.recast_out(known, target, result, inputs)
-
-    def body(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = [kwargs.pop(out) for out in outs]
-        if op not in infer.muted:
-            targets, inputs = given[0] if isinstance(given[0], list) else given, _tensors(args)
-            for target in targets:
-                check(target, inputs)
-            typed = targets if base == "aminmax" else targets[:1]
-            if base in _NO_CAST and any(target.dtype != inputs[0].dtype for target in typed):
-                raise RuntimeError(f"{name}: expected out to be {inputs[0].dtype}, like the input")
-            if typed_by_out and kwargs.get("dtype") is None:
-                kwargs["dtype"] = targets[0].dtype
-            results = compute(args, kwargs)
-            if base in _RANGES and (results := as_tensors(results)).numel() == targets[0].numel():
-                results = results.view(targets[0].shape)
-            results = results if type(results) in (tuple, list) else [results]
-            mutation.store(
-                name, targets, results, resizing=True, before_write=functools.partial(prepare, inputs)
-            )
-        return None if not op._schema.returns else given[0] if len(given) == 1 else tuple(given)
-
-    return body
+    definition = routes.ROUTES.get(op)
+    if definition is None:
+        return functools.partial(run_on_cpu, op)
+    if isinstance(definition, Lowering):
+        return functools.partial(evaluate, op)
+    return with_arguments(op, definition, definition.fn)
 
 
 def _body(op: OpOverload) -> Body:
-    if op in routes.routed_ops():
+    functional = None if op in routes.ROUTES else routes.functional_of(op)
+    on_lists = isinstance(op._schema.arguments[0].type, torch.ListType) if functional else False
+    if functional is None or (on_lists and not schema.out_names(op)):
         return _functional(op)
-    functional = schema.functional_of(op)
-    if functional is None or (
-        isinstance(op._schema.arguments[0].type, torch.ListType) and not schema.out_names(op)
-    ):
-        return functools.partial(run_on_cpu, op)
-    return (_out if schema.out_names(op) else _in_place)(op, functional)
+    return mutation.derived(op, functional, _functional(functional))
 
 
 def _device_of(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -141,10 +41,12 @@ def _device_of(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     device = kwargs.get("device")
     if device is not None and device.type == "npu":
         return devices.index_of(device)
-    on_npu = [x for x in _tensors((*args, *kwargs.values())) if x.device.type == "npu"]
+    on_npu = [
+        x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.device.type == "npu"
+    ]
     first = on_npu[0].device if on_npu else None
     for x in on_npu:
-        if x.device != first and op._opname != "copy_":
+        if x.device != first and not getattr(routes.ROUTES.get(op), "across_devices", False):
             raise RuntimeError(
                 f"{op.name()}: Expected all tensors to be on the same device, but found at least two devices, "
                 f"{first} and {x.device}!"
@@ -160,49 +62,36 @@ def kernel_for(op: OpOverload) -> Callable[..., Any]:
     @private.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal body
-        with stream.lock if alone else stream.on(_device_of(op, args, kwargs)):
+        with recorder.lock if alone else recorder.on(_device_of(op, args, kwargs)):
             if body is None:
                 body = _body(op)
-            stream.depth += 1
+            context = recorder.context
+            context.depth += 1
             try:
                 results = as_tensors(body(args, kwargs))
             finally:
-                stream.depth -= 1
-            stream.step()
+                context.depth -= 1
+            recorder.step()
         return results
 
     return kernel
 
 
-def _checked_split(op: OpOverload, self: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """For an op that the chip takes whole and torch splits: ask the chip, then let torch go on."""
-    refusals.check(op.name(), {"self": self})
-    return private.call_kernel(op, private.Key.CompositeImplicitAutograd, self, *args, **kwargs)
+@functools.cache
+def serve(op: OpOverload) -> None:
+    """By name, since the catch-all kernel would get an op only after torch's generic one had split it."""
+    if op not in registration.ENTRANCES:
+        registration.library(op.namespace).impl(op, kernel_for(op), "PrivateUse1")
 
 
-def _register() -> None:
-    """By name, since the catch-all kernel would get these ops only after torch's generic ones split them."""
-    libraries = functools.cache(bootstrap.library)
-    routed = routes.routed_ops()
-    derived = {variant for op in routed for variant in schema.variants(op) if not schema.is_implicit(variant)}
-    for op in routed | derived:
-        if op.name().removeprefix("aten::") not in bootstrap.ENTRANCES:
-            libraries(op.namespace).impl(op, kernel_for(op), "PrivateUse1")
-    for name in (
-        "as_strided",
-        "view",
-        "_reshape_alias",
-        "unfold",
-        "view_as_real",
-        "view_as_complex",
-        "is_set_to",
-    ):
-        op = getattr(torch.ops.aten, name).default
-        libraries("aten").impl(op, private.metadata_kernel(op), "PrivateUse1")
-    for op in (torch.ops.aten.repeat_interleave.self_int, torch.ops.aten.repeat_interleave.self_Tensor):
-        for key in ("AutogradPrivateUse1", "PrivateUse1"):
-            libraries("aten").impl(op, functools.partial(_checked_split, op), key)
+def serve_above_autograd(op: OpOverload, fn: Callable[..., Any]) -> None:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        # torch.func, forward-mode AD and subclasses such as DTensor have rules only for torch's own ops.
+        needs_pieces = private.is_transformed() or any(map(private.is_traceable_wrapper_subclass, args))
+        result = NotImplemented if needs_pieces else fn(op, *args, **kwargs)
+        if result is NotImplemented:
+            return private.call_kernel(op, private.Key.CompositeImplicitAutograd, *args, **kwargs)
+        return result
 
-
-_register()
-late_patches.install()
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):  # Inference mode skips the first.
+        registration.library(op.namespace).impl(op, kernel, key)

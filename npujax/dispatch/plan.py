@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,31 +10,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from npujax import precision
-from npujax.backend import private
+from npujax.backend import schema
+from npujax.backend.private import TreeSpec, tree_flatten, tree_leaves
 from npujax.checks import refusals
-from npujax.compile.capture import Captured, capture
-from npujax.config.settings import Change, Settings
-from npujax.dispatch import infer, routes
-from npujax.dispatch.signature import NUMBERS, Operator, Use
+from npujax.compile.capture import seed_and_offset
+from npujax.config import chips
+from npujax.config.settings import Settings
+from npujax.dispatch import infer
+from npujax.dispatch.signature import NUMBERS, Operator, Use, frozen
 from npujax.formats import rules
-from npujax.formats.ids import Format, layout_of
+from npujax.formats.ids import Format
 from npujax.graph import Op, Ref, Type, Value, scalar
-from npujax.lowering.kernel import kernel, traced_results
-from npujax.lowering.registry import Lowering
+from npujax.lowering.tracing import result_types, traced
 from npujax.precision import Policy, Precision
 from npujax.precision.cube import cube_steps
-from npujax.runtime import xla
+from npujax.runtime.recorder import recorder
 from npujax.tensor import formats
 from npujax.tensor.dtypes import TORCH, to_numpy
 from npujax.tensor.geometry import Geometry, contiguous, geometry_of, memory_order
-from npujax.tensor.storage import read, saturated, type_of, with_dtype, with_layout, wrap
+from npujax.tensor.storage import storage_of, type_of, wrap
 
 Slot = tuple[Geometry, Format]
 _ABSENT = Type((0,), np.dtype(np.float32))
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Result(NamedTuple):
@@ -43,23 +43,27 @@ class Result(NamedTuple):
     geometry: Geometry
     format: Format
 
+    def tensor(self) -> Tensor:
+        return wrap(*self)
+
 
 @dataclass(frozen=True)
 class Plan:
-    captured: Captured
+    op: Op
+    draws: bool
     slots: Sequence[Slot | None]
     """One for each result of the torch op. None where it is undefined."""
-    structure: pytree.TreeSpec | None
+    structure: TreeSpec | None
     """How the results nest. None for a single tensor."""
-    mutates: Sequence[str] = ()
+    mutates: Sequence[str | None]
     """The parameters that the op's further results are written to."""
-    filler: tuple[int, torch.dtype] | None = None
+    filler: tuple[int, torch.dtype] | None
     """The operand that is a number to be stored as it is, and the dtype that it has to fit."""
 
     def record(self, operands: list[Value], generator: torch.Generator | None) -> list[Value]:
         if self.filler is not None:
-            _check_range(self.captured.op.name, operands[self.filler[0]].data, self.filler[1])
-        return self.captured.record(operands, generator)
+            _check_range(self.op.name, operands[self.filler[0]].data, self.filler[1])
+        return recorder.record(self.op, operands + seed_and_offset(generator) if self.draws else operands)
 
 
 def _check_range(op: str, number: Any, dtype: torch.dtype) -> None:
@@ -84,12 +88,12 @@ class Call:
     types: list[Type]
     settings: Settings
 
-    @property
+    @functools.cached_property
     def given(self) -> dict[str, Any]:
-        return {**dict(zip(self.operator.positional, self.args)), **self.kwargs}
+        return self.operator.by_name(self.args, self.kwargs)
 
     def tensors(self) -> list[Tensor]:
-        return [x for x in pytree.tree_leaves(list(self.given.values())) if isinstance(x, Tensor)]
+        return [x for x in tree_leaves(list(self.given.values())) if isinstance(x, Tensor)]
 
     def infer(self) -> Any:
         assert self.operator.overload is not None
@@ -105,121 +109,116 @@ class Call:
         format_ = rules.output_format(
             known.base, type_of(geometry), operands, self.settings, pointwise=known.pointwise
         )
-        xla.check_fits(
+        recorder.executor.check_fits(
             f"the result of {self.operator.name}, of size {list(geometry[1])},", type_of(geometry).nbytes
         )
         return geometry, format_
 
-    def slots(self, geometries: Any) -> tuple[list[Slot | None], pytree.TreeSpec | None]:
-        """From torch's results, or from a lowering's `Type`s."""
-        leaves, structure = pytree.tree_flatten(geometries, lambda x: isinstance(x, Type))
-        slots = [
-            x
-            if x is None
-            else self.slot(contiguous(TORCH[x.dtype], x.shape) if isinstance(x, Type) else geometry_of(x))
-            for x in leaves
-        ]
-        return slots, None if structure.is_leaf() else structure
+    def geometry(self, result: Tensor | Type, position: int) -> Geometry:
+        """Of one of torch's results, or of a lowering's."""
+        if isinstance(result, Tensor):
+            return geometry_of(result)
+        x = None if position else self.given.get(self.operator.lowering.channels_last or "")
+        if x is not None and x.ndim in (4, 5) and not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+            _, _, (batch, *inner, _) = contiguous(x.dtype, x.movedim(1, -1).shape)
+            return TORCH[result.dtype], result.shape, (batch, 1, *inner)
+        return contiguous(TORCH[result.dtype], result.shape)
+
+    def facts(self) -> dict[str, Any]:
+        """What a lowering may ask of the call, besides `out` and `rng`."""
+        firsts = {name: x[0] if type(x) is list and x else x for name, x in self.given.items()}
+        read = [name for name in firsts if self.operator.uses[name] is not Use.SHAPE_ONLY]
+        tensors = [(name, x) for name in read if isinstance(x := firsts[name], Tensor)]
+        return {
+            "dtypes": tuple((name, to_numpy(x.dtype)) for name, x in tensors),
+            "formats": tuple((name, storage_of(x).format) for name, x in tensors if not x.is_cpu),
+            "contiguous": tuple(name for name, x in tensors if x.is_contiguous()),
+            "ideal": self.settings.chip is chips.IDEAL,
+        }
 
 
-def _types(slots: Sequence[Slot | None]) -> tuple[Type, ...]:
-    return tuple(_ABSENT if slot is None else type_of(*slot) for slot in slots)
+def _template(known: Operator, name: str, x: Any, operands: list[str]) -> Any:
+    """An argument as the lowering takes it, with a `Ref` for each operand. Adds their names to `operands`."""
+    use = known.uses[name]
+    if isinstance(x, list | tuple) and use is not Use.ARRAY:
+        return tuple(_template(known, name, item, operands) for item in x)
+    if isinstance(x, Tensor) and use in (Use.SHAPE_ONLY, Use.READ):
+        return frozen(x.tolist()) if use is Use.READ else type_of(geometry_of(x))
+    if isinstance(x, Tensor | list) or (type(x) in NUMBERS and known.is_operand(name, x)):
+        operands.append(name)
+        return Ref(len(operands) - 1)
+    return None if use is Use.IGNORED else to_numpy(x) if isinstance(x, torch.dtype) else x
 
 
-def _templates(call: Call) -> tuple[dict[str, Any], list[str]]:
-    """The arguments as the lowering takes them, with a `Ref` for each operand, and each operand's name."""
-    names: list[str] = []
-
-    def template(name: str, x: Any, use: Use) -> Any:
-        if isinstance(x, list | tuple):
-            return tuple(template(name, item, use) for item in x)
-        if isinstance(x, Tensor) and use is Use.SHAPE_ONLY:
-            return type_of(geometry_of(x))
-        if isinstance(x, Tensor) or (type(x) in NUMBERS and use is Use.RUNTIME):
-            names.append(name)
-            return Ref(len(names) - 1)
-        return None if use is Use.IGNORED else to_numpy(x) if isinstance(x, torch.dtype) else x
-
-    templates = {name: template(name, x, call.operator.uses[name]) for name, x in call.given.items()}
-    for name, default in call.operator.defaults.items():
-        templates.setdefault(name, template(name, default, Use.STATIC))
-    return templates, names
-
-
-def _common_dtype(call: Call, lowering: Lowering, results: Sequence[Type]) -> np.dtype:
+def _common_dtype(call: Call, results: Sequence[Type]) -> np.dtype:
     """The dtype that operands are promoted to, and that numbers follow."""
+    lowering, uses = call.operator.lowering, call.operator.uses
     if results and lowering.precision is not Precision.COMPARE:
         return next((type_.dtype for type_ in results if type_ is not _ABSENT), _ABSENT.dtype)
-    uses = call.operator.uses
     promoted = [
-        x for name, x in call.given.items() if name not in lowering.keep and uses[name] is Use.RUNTIME
+        x
+        for name, x in call.given.items()
+        if name not in lowering.kept and uses[name] in (Use.RUNTIME, Use.ARRAY)
     ]
-    operands = [x for x in pytree.tree_leaves(promoted) if x is not None] or call.tensors()[:1] or [0.0]
+    operands = [x for x in tree_leaves(promoted) if x is not None] or call.tensors()[:1] or [0.0]
     return to_numpy(infer.promoted(operands))
 
 
-def _narrowed(traced: Any, call: Call, lowering: Lowering) -> Any:
-    """The result types of a lowering that computed in fp32, for a call that may have been made in half."""
-    floats = [t.dtype for t in call.types if not t.host and precision.is_float(t.dtype)]
-    if lowering.precision is Precision.EXACT or not floats or not precision.is_half(floats[0]):
-        return traced
-    types, structure = pytree.tree_flatten(traced, lambda x: isinstance(x, Type))
-    narrow = [t is not None and t.dtype == np.float32 and i not in lowering.wide for i, t in enumerate(types)]
-    return pytree.tree_unflatten([t.to(floats[0]) if n else t for t, n in zip(types, narrow)], structure)
+def _as_traced(op: Op) -> Op:
+    plain = [tuple(type_._replace(layout=None) for type_ in types) for types in (op.operands, op.results)]
+    return precision.bare(op.replace(operands=plain[0], results=plain[1]))
 
 
-def _saturates(call: Call, results: Sequence[Type]) -> bool:
-    """Results that are computed saturate. Those that are only copied or selected keep their infinities."""
-    if not call.settings.saturate:
-        return False
-    if call.operator.base == "_to_copy":
-        return precision.can_overflow(call.types[0].dtype, results[0].dtype)
-    return call.operator.precision is not Precision.EXACT and call.operator.base != "where"
-
-
-def _lower(call: Call, lowering: Lowering) -> Plan:
-    templates, names = _templates(call)
-    draws = int("key" in lowering.keywords)
-    operands = call.types + [scalar(0).type] * 2 * draws
-    templates["key"] = (Ref(len(names)), Ref(len(names) + 1)) if draws else templates.get("key")
-    names += ["key"] * 2 * draws
-    args = tuple(templates[name] for name in call.operator.positional)
-    kwargs = tuple(
-        (name, templates[name]) for name in sorted(lowering.keywords - {"out"}) if name in templates
-    )
+def make_plan(call: Call) -> Plan:
+    """Raises `Unsupported` if the lowering declines."""
+    known, lowering = call.operator, call.operator.lowering
+    refusals.check(known.name, call.given, lowering.precision)
+    names: list[str] = []
+    templates = {name: frozen(default) for name, default in known.defaults.items()}
+    templates |= {name: _template(known, name, x, names) for name, x in call.given.items()}
+    facts, operands = call.facts(), call.types
+    if draws := "rng" in lowering.keywords:
+        facts["rng"] = (Ref(len(names)), Ref(len(names) + 1))
+        names, operands = [*names, "rng", "rng"], [*operands, scalar(0).type, scalar(0).type]
+    asked = lowering.keywords | ({"dtypes", *templates} if lowering.schema else set())
+    args = tuple(templates[name] for name in known.positional)
+    kwargs = tuple((name, x) for name, x in sorted((facts | templates).items()) if name in asked)
+    computes = lowering.precision is not Precision.EXACT and not lowering.selects
 
     def typed(results: tuple[Type, ...]) -> Op:
         policy = precision.resolve(
             lowering.precision,
             list(zip(names, operands)),
             results,
-            common=_common_dtype(call, lowering, results),
-            keep=(*lowering.keep, *["key"] * draws),
+            common=_common_dtype(call, results),
+            keep=lowering.kept,
             cube=cube_steps(lowering.precision, call.settings),
-            saturate=_saturates(call, results),
+            saturate=call.settings.saturate and computes,
         )
-        return Op(call.operator.name, tuple(operands), results, args, kwargs, lowering.pointwise, policy)
+        return Op(known.name, tuple(operands), results, args, kwargs, lowering.pointwise, policy)
 
-    def as_traced(op: Op) -> Op:
-        plain = [tuple(type_._replace(layout=None) for type_ in types) for types in (op.operands, op.results)]
-        return precision.bare(op.replace(operands=plain[0], results=plain[1]))
-
-    targets = [call.given.get(name) for name in lowering.mutates]
-    if lowering.meta:
-        slots, structure = call.slots(call.infer())
+    mutates: list[str | None] = []
+    if lowering.meta and not lowering.schema:
+        results = call.infer()
     else:
-        traced = _with_context(call, traced_results, as_traced(typed(())))
-        if targets:
-            traced = traced[: -len(targets)]
-            traced = traced[0] if len(traced) == 1 else traced
-        slots, structure = call.slots(_narrowed(traced, call, lowering))
-    op = typed(_types(slots) + tuple(_ABSENT if t is None else type_of(geometry_of(t)) for t in targets))
-    may_fail = bool(_with_context(call, kernel, as_traced(op)).checks)
+        trace = functools.partial(result_types, lowering, dict(facts["dtypes"]))
+        results = _with_context(call, trace, _as_traced(typed(())))
+        if lowering.schema:
+            results = schema.nest(known.overload, results)  # type: ignore[arg-type]
+        elif count := len(lowering.mutates):
+            mutates = [new and name for name, new in zip(lowering.mutates, results[-count:])]
+            results = results[0] if len(results) == count + 1 else results[:-count]
+    leaves, structure = tree_flatten(results, lambda x: isinstance(x, Type))
+    slots = [None if x is None else call.slot(call.geometry(x, i)) for i, x in enumerate(leaves)]
+    types = [_ABSENT if slot is None else type_of(*slot) for slot in slots]
+    types += [_ABSENT if name is None else type_of(geometry_of(call.given[name])) for name in mutates]
+    op = typed(tuple(types))
+    may_fail = bool(_with_context(call, traced, _as_traced(op)).checks)
     filler = None
     if lowering.precision is Precision.EXACT and "value" in names and operands[names.index("value")].host:
         filler = names.index("value"), TORCH[op.results[0].dtype]
     op = op.replace(may_fail=may_fail, may_overflow=isinstance(op.policy, Policy) and op.policy.saturate)
-    return Plan(Captured(op, draws), slots, structure, lowering.mutates, filler)
+    return Plan(op, draws, slots, None if structure.is_leaf() else structure, mutates, filler)
 
 
 def _with_context(call: Call, trace: Callable[[Op], Any], op: Op) -> Any:
@@ -231,42 +230,3 @@ def _with_context(call: Call, trace: Callable[[Op], Any], op: Op) -> Any:
         raise NotImplementedError(
             f"{call.operator.name} is not implemented for ({dtypes}): {error}"
         ) from error
-
-
-def decomposed(call: Call, slots: Sequence[Slot | None], stand_in: Callable[[Tensor], Tensor]) -> list[Value]:
-    """Run an op's decomposition, and give its results the types that torch declares for them."""
-    entry = routes.DECOMPOSITIONS[call.operator.overload]  # type: ignore[index]
-
-    def prepare(x: Tensor) -> Tensor:
-        x = stand_in(x)
-        return x.float() if entry.widen and x.dtype in _HALVES else x
-
-    def conform(result: Tensor | None, slot: Slot | None) -> Value:
-        geometry, format_ = slot or (contiguous(torch.float32, [0]), Format.ND)
-        if result is None or 0 in geometry[1]:
-            return read(wrap(None, geometry, format_))
-        value = with_dtype(read(result.reshape(geometry[1])), geometry[0])
-        return with_layout(saturated(value) if _saturates(call, [value.type]) else value, layout_of(format_))
-
-    with private.below_autograd(), private.without_autocast(), Change(decomposing=True):
-        args, kwargs = pytree.tree_map_only(Tensor, prepare, (call.args, call.kwargs))
-        return [
-            conform(*pair) for pair in zip(pytree.tree_leaves(entry.fn(*args, **kwargs)), slots, strict=True)
-        ]
-
-
-def _decompose(call: Call) -> Plan:
-    slots, structure = call.slots(call.infer())
-
-    def body(placeholders: list[Value]) -> list[Value]:
-        values = (with_layout(value, None) for value in placeholders)
-        return decomposed(call, slots, lambda x: wrap(next(values), contiguous(x.dtype, x.shape), Format.ND))
-
-    return Plan(capture(call.operator.name, call.types, body), slots, structure)
-
-
-def make_plan(call: Call) -> Plan:
-    """Raises `Unsupported` if the lowering declines, and `ValueNeeded` if the decomposition reads a value."""
-    refusals.check(call.operator.name, call.given, call.operator.precision)
-    lowering = call.operator.lowering
-    return _decompose(call) if lowering is None else _lower(call, lowering)

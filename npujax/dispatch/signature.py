@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from npujax.backend import schema
+from npujax.backend.private import OpOverload
 from npujax.dispatch import routes
 from npujax.formats.ids import INTERNAL
 from npujax.graph import Value, scalar
-from npujax.lowering.registry import LOWERINGS, Lowering
-from npujax.precision import Precision
-from npujax.runtime.stream import stream
+from npujax.lowering.registry import FACTS, LOWERINGS, Lowering
+from npujax.runtime.recorder import recorder
 from npujax.tensor.storage import read_from
 from npujax.tensor.transfer import upload
 
@@ -28,19 +27,21 @@ NUMBERS = (bool, int, float, complex)
 class Use(enum.Enum):
     """What becomes of an argument."""
 
+    ARRAY = enum.auto()  # It is one operand, even if it is a list or on the CPU.
     RUNTIME = enum.auto()  # Tensors and numbers are operands.
     STATIC = enum.auto()  # Tensors are operands, and numbers are part of the signature.
+    READ = enum.auto()  # Even a tensor's values are part of the signature.
     SHAPE_ONLY = enum.auto()
     IGNORED = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """An op that has a lowering or a decomposition."""
+    """An op that has a lowering."""
 
     name: str
     overload: OpOverload | None
-    lowering: Lowering | None
+    lowering: Lowering
     uses: dict[str, Use]
     """Every parameter, in order."""
     positional: tuple[str, ...]
@@ -53,60 +54,72 @@ class Operator:
 
     @property
     def pointwise(self) -> bool:
-        tagged = self.overload is not None and torch.Tag.pointwise in self.overload.tags
-        return tagged or (self.lowering is not None and self.lowering.pointwise)
+        return self.lowering.pointwise or (
+            self.overload is not None and torch.Tag.pointwise in self.overload.tags
+        )
 
-    @property
-    def precision(self) -> Precision:
-        if self.lowering is not None:
-            return self.lowering.precision
-        return Precision.WIDEN if routes.DECOMPOSITIONS[self.overload].widen else Precision.EXACT  # type: ignore[index]
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.positional, args)), **kwargs}
+
+    def is_operand(self, name: str, number: Any) -> bool:
+        if (is_static := self.lowering.static_if.get(name)) is not None:
+            return not is_static(number)
+        return self.uses[name] in _OPERANDS
 
 
-def _use(name: str, kind: str, lowering: Lowering | None) -> Use:
-    if name == "generator":
-        return Use.IGNORED
-    if lowering is None or name in lowering.static:
-        return Use.STATIC
-    if name in lowering.shape_only:
-        return Use.SHAPE_ONLY
-    return Use.RUNTIME if name in lowering.runtime or "number" in kind or "Tensor" in kind else Use.STATIC
+_OPERANDS = (Use.RUNTIME, Use.ARRAY)
+
+
+def _use(name: str, kind: str, entry: Lowering) -> Use:
+    named = {Use.READ: entry.static, Use.SHAPE_ONLY: entry.shape_only, Use.ARRAY: entry.runtime}
+    usual = Use.RUNTIME if "number" in kind or "Tensor" in kind else Use.STATIC
+    return Use.IGNORED if name == "generator" else next((use for use in named if name in named[use]), usual)
 
 
 @functools.cache
 def operator(op: OpOverload | str) -> Operator | None:
-    """A string names a lowering that has no schema. Its Python parameters serve instead."""
+    """A string names a private lowering, which torch does not know. Its Python parameters serve as its schema."""
     if isinstance(op, str):
-        entry = LOWERINGS[op]
-        parameters = [p for p in entry.parameters.values() if p.name not in ("out", "key")]
-        uses = {p.name: _use(p.name, "", entry) for p in parameters}
+        own = LOWERINGS[op]
+        parameters = [p for p in own.parameters.values() if p.name not in FACTS]
+        uses = {name: _use(name, "", own) for name in (*(p.name for p in parameters), "generator")}
         positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        return Operator(op, None, entry, {**uses, "generator": Use.IGNORED}, positional, defaults)
-    lowering = routes.lowered_ops().get(op)
-    if lowering is None and op not in routes.DECOMPOSITIONS:
+        return Operator(op, None, own, uses, positional, defaults)
+    if not isinstance(entry := routes.ROUTES.get(op), Lowering):
         return None
-    arguments = op._schema.arguments
-    uses = {a.name: _use(a.name, str(a.type), lowering) for a in arguments}
-    positional = tuple(a.name for a in arguments if not a.kwarg_only)
+    uses = {a.name: _use(a.name, "" if entry.schema else str(a.type), entry) for a in op._schema.arguments}
     # torch gives a default overload no suffix, but in the registry a bare name stands for all overloads.
     name = f"{op.name()}.default" if f"{op.name()}.default" in LOWERINGS else op.name()
-    return Operator(name, op, lowering, uses, positional, schema.defaults(op))
+    if entry.schema:  # Its arguments come by name, and with their defaults.
+        return Operator(name, op, entry, uses, (), {})
+    return Operator(name, op, entry, uses, schema.positional(op), schema.defaults(op))
+
+
+def frozen(x: Any) -> Any:
+    return tuple(map(frozen, x)) if isinstance(x, list) else x
+
+
+def dtype_of_numbers(numbers: Sequence[Any]) -> torch.dtype:
+    return torch.float32 if any(isinstance(n, float | torch.SymFloat) for n in numbers) else torch.int64
 
 
 def mixed_devices(op: str, name: str, tensor: Tensor) -> RuntimeError:
     return RuntimeError(
-        f"{op}: Expected all tensors to be on the same device, but found at least two devices, npu:{stream.index} and "
-        f"{tensor.device}! (argument {name!r}, of size {list(tensor.shape)})"
+        f"{op}: Expected all tensors to be on the same device, but found at least two devices, "
+        f"npu:{recorder.index} and {tensor.device}! (argument {name!r}, of size {list(tensor.shape)})"
     )
 
 
 def _describe(op: Operator, name: str, x: Any, operands: list[Value]) -> Any:
     use = op.uses[name]
     if isinstance(x, Tensor):
+        if use is Use.READ:
+            return x.dtype, frozen(x.tolist())
         geometry = (x.dtype, x.shape, x.stride())
         storage = getattr(x.untyped_storage(), "_npujax", None)
-        if storage is None and (x.shape or not x.is_cpu):  # A 0-d CPU tensor goes with any device.
+        # A 0-d CPU tensor goes with any device.
+        if storage is None and not (x.is_cpu and (use is Use.ARRAY or not x.shape)):
             raise mixed_devices(op.name, name, x)
         if use is Use.SHAPE_ONLY:
             return geometry, storage and storage.format
@@ -117,9 +130,12 @@ def _describe(op: Operator, name: str, x: Any, operands: list[Value]) -> Any:
         return geometry, storage and storage.format, packed
     kind = type(x)
     if kind in NUMBERS:
-        if use is not Use.RUNTIME:
+        if not op.is_operand(name, x):
             return kind, x if x else repr(x)  # -0.0 equals 0.0
         operands.append(scalar(x))
+        return operands[-1].type
+    if kind is list and use is Use.ARRAY:
+        operands.append(upload(torch.tensor(x, dtype=dtype_of_numbers(x), device="cpu")))
         return operands[-1].type
     if kind is list or isinstance(x, tuple):
         return tuple([_describe(op, name, item, operands) for item in x])

@@ -19,14 +19,14 @@ _FUNCTIONS = {"floordiv": operator.floordiv, "mod": operator.mod, "max": torch.s
 
 
 def _example(size: Size) -> int:
-    """The size in the call that is being compiled, without a guard."""
+    """The size in the call that is being compiled, which is not specialised on."""
     return int(size) if not isinstance(size, SymInt) or size.node.hint is None else int(size.node.hint)
 
 
 def infer(sizes: Iterable[Size], trace: Callable[[Resolver], list[Any]]) -> list[Any]:
     """The (shape, dtype) of each of `trace`'s abstract results, or None.
 
-    A size stays symbolic if JAX can trace with a symbol in its place. The others are fixed by a guard.
+    A size stays symbolic if JAX can trace with a symbol in its place. The others are specialised.
     """
     examples = trace(_example)
     groups: dict[int, list[Size]] = {}
@@ -54,5 +54,5 @@ def infer(sizes: Iterable[Size], trace: Callable[[Resolver], list[Any]]) -> list
         if agrees:
             free, results = attempt, traced
         for size in group:
-            bool(size == (group[0] if agrees else example))  # Asking installs the guard.
+            bool(size == (group[0] if agrees else example))  # Asking makes Dynamo check it on each call.
     return evaluate(results, {f"n{example}": groups[example][0] - 2 for example in free})

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from npujax.backend.patching import Patch, PatchSet
 from npujax.backend.private import hidden_from_dynamo
 
 _PREFIXES = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
+METHODS = [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(_PREFIXES)]
 
 
 class _Call(threading.local):
@@ -23,7 +24,7 @@ _call = _Call()
 
 
 @hidden_from_dynamo
-def _through_the_dispatcher(original: Patch, *args: Any, **kwargs: Any) -> Any:
+def through_the_dispatcher(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _call.arguments, _call.work = (*args, *kwargs.values()), None
     try:
         held = original(*args, **kwargs)
@@ -59,10 +60,3 @@ def hand_over(work: dist.Work) -> torch.ScriptObject:
     if _call.arguments:
         _call.work = work
     return _native_send(_Courier(work), [], 0, 0).boxed()
-
-
-_patch = PatchSet()
-for _name in vars(dist.ProcessGroup):
-    if _name.lstrip("_").startswith(_PREFIXES):
-        _patch(_name, dist.ProcessGroup)(_through_the_dispatcher)
-_patch.apply()

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from npujax.distributed import calls, rules
+from npujax.checks import hccl
+from npujax.distributed import calls
 from npujax.distributed.link import Link
 from npujax.distributed.staging import buffer, sizes
 
@@ -30,7 +31,7 @@ class Exchange(NamedTuple):
 
 def _describe(tensors: Tensors) -> str:
     """Dimensions of size 1 are left out, since they cannot misplace an element."""
-    return ", ".join(f"{rules.dtype_name(x.dtype)}{[n for n in x.shape if n != 1] or [1]}" for x in tensors)
+    return ", ".join(f"{hccl.dtype_name(x.dtype)}{[n for n in x.shape if n != 1] or [1]}" for x in tensors)
 
 
 def _expect(name: str, what: str, tensor: Tensor, dtype: torch.dtype, numel: int) -> None:
@@ -53,7 +54,7 @@ def _one_for_each_rank(name: str, link: Link, tensors: Tensors) -> Tensors:
 def only(name: str, tensors: Tensors) -> Tensor:
     if len(tensors) != 1:
         raise ValueError(f"hccl {name}: expected one tensor, but got {len(tensors)}")
-    rules.check_contiguous(name, tensors)
+    hccl.check_contiguous(name, tensors)
     return tensors[0]
 
 
@@ -79,7 +80,7 @@ def _reduction(name: str, link: Link, tensors: Tensors, reduce_op: torch.ScriptO
     op, dtype = _OPS[reduce_op.op()], tensors[0].dtype  # type: ignore[attr-defined]
     for x in tensors:
         _expect(name, "every tensor", x, dtype, x.numel())
-    rules.check_reduction(name, dtype, op)
+    hccl.check_reduction(name, dtype, op)
     factor = calls.premultiplier() if op == "PREMUL_SUM" else None
     factor = None if factor is None else float(factor)
     options = c10d.AllreduceOptions()
@@ -140,7 +141,7 @@ def reduce_scatter_tensors(
     link: Link, outputs: Tensors, inputs: Tensors, reduce_op: torch.ScriptObject
 ) -> Exchange:
     name = "reduce_scatter_tensor"
-    rules.check_contiguous(name, [*inputs, *outputs])
+    hccl.check_contiguous(name, [*inputs, *outputs])
     for output, whole in zip(outputs, inputs, strict=True):
         _expect(name, "the input", whole, output.dtype, output.numel() * link.size)
     (op, total), nbytes = _reduction(name, link, inputs, reduce_op), sizes(inputs)
@@ -199,7 +200,7 @@ def all_gather(link: Link, outputs: Sequence[Tensors], inputs: Tensors) -> Excha
 
 def all_gather_into_tensors(link: Link, outputs: Tensors, inputs: Tensors) -> Exchange:
     name, nbytes = "all_gather_into_tensor", sizes(inputs)
-    rules.check_contiguous(name, [*inputs, *outputs])
+    hccl.check_contiguous(name, [*inputs, *outputs])
     for output, mine in zip(outputs, inputs, strict=True):
         _expect(name, "the output", output, mine.dtype, mine.numel() * link.size)
 
@@ -264,7 +265,7 @@ def scatter(link: Link, outputs: Tensors, inputs: Sequence[Tensors], root: int) 
 def _shuffle(link: Link, outputs: Tensors, inputs: Tensors, sent: list[int], received: list[int]) -> Exchange:
     """`sent` and `received` count elements, by rank."""
     dtype = inputs[0].dtype
-    rules.check_contiguous("all_to_all", [*inputs, *outputs])
+    hccl.check_contiguous("all_to_all", [*inputs, *outputs])
     for x in (*inputs, *outputs):
         _expect("all_to_all", "every tensor", x, dtype, x.numel())
 
@@ -274,7 +275,7 @@ def _shuffle(link: Link, outputs: Tensors, inputs: Tensors, sent: list[int], rec
             link, staged, *([n * dtype.itemsize for n in counts] for counts in (sent, received))
         )
 
-    return Exchange("all_to_all", rules.dtype_name(dtype), inputs, outputs, move)
+    return Exchange("all_to_all", hccl.dtype_name(dtype), inputs, outputs, move)
 
 
 def all_to_all(link: Link, outputs: Tensors, inputs: Tensors) -> Exchange:

@@ -1,4 +1,4 @@
-"""The npu's kernels for torch's c10d ops, which every `ProcessGroup` calls. Importing this registers them."""
+"""The npu's kernels for torch's c10d ops, which every `ProcessGroup` calls."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._ops import OpOverload
 
-from npujax.backend import bootstrap, private
-from npujax.dispatch import mutation
-from npujax.distributed import backend, calls, collectives, rules
+from npujax.backend import private, registration, schema
+from npujax.backend.private import OpOverload
+from npujax.checks import hccl
+from npujax.distributed import backend, calls, collectives
 from npujax.distributed.link import Disagreement, Link
 from npujax.distributed.staging import buffer, stage
 from npujax.distributed.work import Lane, Work
-from npujax.npu import devices
+from npujax.runtime.recorder import recorder
+from npujax.tensor import writes
 
 
 class Group:
@@ -66,9 +67,9 @@ def _finish_collectives() -> None:
 
 
 def _check(name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    rules.check_tensors(name, [*inputs, *outputs])
+    hccl.check_tensors(name, [*inputs, *outputs])
     for output in outputs:
-        mutation.check_writable(f"hccl {name}", output)
+        writes.check_writable(f"hccl {name}", output)
 
 
 def _collective(plan: Callable[..., collectives.Exchange]) -> Callable[..., Work]:
@@ -96,12 +97,12 @@ def _collective(plan: Callable[..., collectives.Exchange]) -> Callable[..., Work
 def _content(name: str, group: Group, tensors: Sequence[Tensor], peer: int | None) -> str:
     tensor = collectives.only(name, tensors)
     if peer is None:
-        rules.refuse(name, "to receive from any rank", "a receive with a `src`")
+        hccl.refuse(name, "to receive from any rank", "a receive with a `src`")
     elif peer == group.link.rank:
         raise ValueError(f"hccl {name}: rank {peer} cannot exchange a message with itself")
     else:
         collectives.check_rank(name, group.link, peer)
-    return f"{tensor.numel()} elements of {rules.dtype_name(tensor.dtype)}"
+    return f"{tensor.numel()} elements of {hccl.dtype_name(tensor.dtype)}"
 
 
 def _send(group: Group, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
@@ -161,20 +162,19 @@ _STARTS: dict[str, Callable[..., Work]] = {
 
 @private.hidden_from_dynamo
 def _kernel(op: OpOverload, *args: Any) -> Any:
-    given = dict(zip((argument.name for argument in op._schema.arguments), args))
+    given = dict(zip(schema.names(op), args))
     group = _group(given.pop("process_group"))
     options = {name: given.pop(name) for name in ("async_op", "timeout") if name in given}
     work = calls.hand_over(_STARTS[op._opname](group, *given.values(), **options))
     return (args[0], work) if len(op._schema.returns) == 2 else work
 
 
-def _register() -> None:
-    library = bootstrap.library("c10d")
+def register() -> None:
+    library = registration.library("c10d")
     with warnings.catch_warnings(action="ignore"):  # About replacing torch's kernels, which would call Gloo.
         for name in _STARTS:
             op = getattr(torch.ops.c10d, name).default
             library.impl(op, functools.partial(_kernel, op), "PrivateUse1")
-    devices.before_synchronize.append(_finish_collectives)
-
-
-_register()
+    recorder.outside_work.append(_finish_collectives)
+    for group in dist.distributed_c10d._world.pg_map:
+        backend.extend_to_npu(group)

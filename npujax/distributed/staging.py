@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 from npujax.tensor.dtypes import to_numpy
 from npujax.tensor.storage import read, with_layout, write
 
@@ -31,20 +31,20 @@ def stage(tensors: Sequence[Tensor]) -> Tensor:
     """Runs what is pending. The buffer holds logical values, whatever the tensors' formats."""
     staged = buffer(sum(sizes(tensors)))
     if not tensors:
-        stream.flush()
+        recorder.flush()
         return staged
-    with stream.on(tensors[0].device.index):
+    with recorder.on(tensors[0].device.index):
         values = [with_layout(read(x), None) for x in tensors]
-        stream.flush(*values)
+        recorder.flush(*values)
         for array, value in zip(_arrays(staged, tensors), values):
-            np.copyto(array, np.asarray(stream.fetch(value)))
+            np.copyto(array, np.asarray(recorder.fetch(value)))
     return staged
 
 
 def deliver(staged: Tensor, tensors: Sequence[Tensor]) -> None:
     """The device may take over the buffer."""
     if tensors:
-        with stream.on(tensors[0].device.index):
+        with recorder.on(tensors[0].device.index):
             for array, x in zip(_arrays(staged, tensors), tensors):
-                write(x, stream.upload(array))
-            stream.step()
+                write(x, recorder.upload(array))
+            recorder.step()

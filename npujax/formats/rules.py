@@ -112,7 +112,6 @@ _RULES: dict[str, Rule] = {
     "cat": _cat,
     "clone": _clone,
     "empty_like": lambda _, operands, __: operands[0].format if operands[0].format in INTERNAL else None,
-    "_to_copy": lambda *_: None,
 }
 
 

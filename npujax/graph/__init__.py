@@ -1,27 +1,7 @@
 """The IR. A `Trace` records calls as they come; `link` turns them into a `Graph`, which is its own key."""
 
 from npujax.graph.ir import Builder, Graph, Op, Ref, Type, primitive, substitute
-from npujax.graph.passes import inline, pack_scalars, prune, rewrite
+from npujax.graph.passes import inline, pack_scalars, packed_arguments, prune, rewrite
 from npujax.graph.text import render
 from npujax.graph.trace import Trace, Value, link, scalar
 from npujax.graph.validate import validate
-
-__all__ = [
-    "Builder",
-    "Graph",
-    "Op",
-    "Ref",
-    "Trace",
-    "Type",
-    "Value",
-    "inline",
-    "link",
-    "pack_scalars",
-    "primitive",
-    "prune",
-    "render",
-    "rewrite",
-    "scalar",
-    "substitute",
-    "validate",
-]

@@ -71,7 +71,7 @@ class Op:
     may_overflow: bool = False
     """It can set the overflow flag, with the same consequence."""
     body: Graph | None = None
-    """The definition of a decomposed or compiled op."""
+    """The definition of a captured op, such as a compiled graph."""
 
     def interned(self) -> Op:
         # By repr, since 1, 1.0 and True are equal but are different arguments, and NaN is not equal to NaN.

@@ -27,7 +27,7 @@ def rewrite(graph: Graph, rule: Rule, inputs: Sequence[Type] | None = None) -> G
 
 
 def inline(graph: Graph) -> Graph:
-    """Replace each decomposed op by its body."""
+    """Replace each captured op by its body."""
 
     def rule(builder: Builder, op: Op, args: list[int]) -> Sequence[int]:
         return builder.emit(op, args) if op.body is None else _splice(builder, op.body, args, rule)
@@ -46,16 +46,20 @@ def prune(graph: Graph) -> Graph:
     return rewrite(graph, lambda b, op, args: b.emit(op, args) if keep.pop() else [-1] * len(op.results))
 
 
-def pack_scalars(graph: Graph, first: int = 0) -> tuple[Graph, Callable[[Sequence[Any]], list[Any]]]:
-    """Pass all host numbers of a dtype, from input `first` on, as one vector behind the other inputs.
-
-    An optimizer step has thousands, and each argument of a call costs microseconds. Also returns the
-    function that turns the old graph's arguments into the new one's.
-    """
+def _scalars_apart(inputs: Sequence[Type], first: int) -> tuple[list[int], dict[np.dtype, list[int]]]:
     arrays: list[int] = []
     groups: dict[np.dtype, list[int]] = defaultdict(list)
-    for i, type_ in enumerate(graph.inputs):
+    for i, type_ in enumerate(inputs):
         (groups[type_.dtype] if type_.host and i >= first else arrays).append(i)
+    return arrays, groups
+
+
+def pack_scalars(graph: Graph, first: int = 0) -> Graph:
+    """Pass all host numbers of a dtype, from input `first` on, as one vector behind the other inputs.
+
+    An optimizer step has thousands, and each argument of a call costs microseconds.
+    """
+    arrays, groups = _scalars_apart(graph.inputs, first)
     vectors = [Type((len(members),), dtype) for dtype, members in groups.items()]
     builder = Builder([graph.inputs[i] for i in arrays] + vectors)
     renamed = {old: new for new, old in enumerate(arrays)}
@@ -63,10 +67,12 @@ def pack_scalars(graph: Graph, first: int = 0) -> tuple[Graph, Callable[[Sequenc
         types = tuple(graph.inputs[i] for i in members)
         unstack = Op("unstack", (builder.types[vector],), types, (Ref(0),)).interned()
         renamed.update(zip(members, builder.emit(unstack, [vector])))
+    return builder.finish(_splice(builder, graph, [renamed[i] for i in sorted(renamed)], Builder.emit))
 
-    def arguments(data: Sequence[Any]) -> list[Any]:
-        vectors = [np.array([data[i] for i in members], dtype) for dtype, members in groups.items()]
-        return [data[i] for i in arrays] + vectors
 
-    inputs = [renamed[i] for i in range(len(graph.inputs))]
-    return builder.finish(_splice(builder, graph, inputs, Builder.emit)), arguments
+def packed_arguments(inputs: Sequence[Type], first: int = 0) -> Callable[[Sequence[Any]], list[Any]]:
+    """The function that turns a graph's arguments into those that it takes after `pack_scalars`."""
+    arrays, groups = _scalars_apart(inputs, first)
+    return lambda data: (
+        [data[i] for i in arrays] + [np.array([data[i] for i in members], d) for d, members in groups.items()]
+    )

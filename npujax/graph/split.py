@@ -10,7 +10,7 @@ from npujax.graph.ir import Graph
 
 
 class Piece(NamedTuple):
-    """`reads` and `writes` give its inputs and outputs by their numbers in the whole graph."""
+    """`reads` and `writes` give its inputs and outputs by their numbers in the uncut graph."""
 
     graph: Graph
     reads: tuple[int, ...]

@@ -14,16 +14,16 @@ from npujax.graph.ir import Graph, Op, Type
 class Value:
     """An immutable array: computed (`data`), pending (result `index` of `node`), or lost to an `error`."""
 
-    __slots__ = ("data", "error", "holders", "index", "node", "overwritten", "risky", "type")
+    __slots__ = ("data", "error", "holders", "index", "node", "overwritten", "type", "unchecked")
 
     def __init__(
-        self, type_: Type, data: Any = None, node: Node | None = None, index: int = 0, risky: bool = False
+        self, type_: Type, data: Any = None, node: Node | None = None, index: int = 0, unchecked: bool = False
     ) -> None:
         self.type = type_
         self.data = data
         self.node = node
         self.index = index
-        self.risky = risky  # It depends on a check that has not run yet.
+        self.unchecked = unchecked  # It depends on a check that has not run yet.
         self.holders = 0
         self.overwritten = False  # An in-place op replaced it, so its buffer may be fit for the successor.
         self.error: Exception | None = None
@@ -40,7 +40,7 @@ class Value:
 
     def resolve(self, result: Any) -> None:
         self.data, self.error = (None, result) if isinstance(result, Exception) else (result, None)
-        self.node, self.risky = None, False
+        self.node, self.unchecked = None, False
 
 
 class Node:
@@ -62,15 +62,15 @@ class Trace:
     def record(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
         node = Node(op, inputs, self)
         self.length += 1
-        risky = op.may_fail
-        if risky or op.may_overflow:
+        unchecked = op.may_fail
+        if unchecked or op.may_overflow:
             self.effects.append(node)
-        if self.effects and not risky:
-            risky = any(map(_is_risky, inputs))
-        return [Value(type_, None, node, index, risky) for index, type_ in enumerate(op.results)]
+        if self.effects and not unchecked:
+            unchecked = any(map(_is_unchecked, inputs))
+        return [Value(type_, None, node, index, unchecked) for index, type_ in enumerate(op.results)]
 
 
-_is_risky = attrgetter("risky")
+_is_unchecked = attrgetter("unchecked")
 _SCALAR_TYPES = {kind: Type((), np.dtype(kind), host=True) for kind in (bool, int, float, complex)}
 _UINT64 = Type((), np.dtype(np.uint64), host=True)
 

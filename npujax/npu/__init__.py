@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 
 from npujax.backend import generator
+from npujax.backend.devices import in_bad_fork as _is_in_bad_fork
 from npujax.config.settings import CubeMathType
 from npujax.npu import amp, hardware, memory, random, tensor_types, utils
 from npujax.npu.amp import (
@@ -107,10 +108,6 @@ _lazy_init = init  # torch calls this before it makes the first npu tensor.
 def _lazy_call(fn: Callable[[], object], **kwargs: object) -> None:
     """Nothing here has to wait for the device to start."""
     fn()
-
-
-def _is_in_bad_fork() -> bool:
-    return False
 
 
 def __getattr__(name: str) -> object:

@@ -10,6 +10,7 @@ import enum
 import os
 import socket
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from torch.profiler import ProfilerAction
 
 from npujax.npu import devices
+from npujax.runtime.recorder import recorder
 
 __all__ = [
     *("AiCMetrics", "ExportType", "HostSystem", "ProfilerAction", "ProfilerActivity", "ProfilerLevel"),
@@ -62,29 +64,31 @@ def schedule(
 
 
 class profile(torch.profiler.profile):
+    """torch's profiler records nothing without the CPU, so the ops appear whatever `activities` says."""
+
     def __init__(self, *, activities: Any = None, experimental_config: Any = None, **options: Any) -> None:
         options.pop("use_cuda", None)
         super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+        self._with_npu = set(activities or ()) != {ProfilerActivity.CPU}
+        if not set(activities or ()) <= supported_activities():
+            warnings.warn(
+                f"Only CPU and NPU can be profiled, so both are, and not {activities}", stacklevel=2
+            )
 
     def start_trace(self) -> None:
         """Earlier work is finished first, so that it stays out of the trace."""
         devices.init()
         devices.synchronize()
         super().start_trace()
-        _name_runs(torch.profiler.record_function)
+        if self._with_npu:
+            recorder.executor.span = torch.profiler.record_function
 
     def stop_trace(self) -> None:
         try:
             devices.synchronize()
         finally:
-            _name_runs(contextlib.nullcontext)
+            recorder.executor.span = contextlib.nullcontext
             super().stop_trace()
-
-
-def _name_runs(span: Callable[[str], Any]) -> None:
-    from npujax.runtime.stream import stream
-
-    stream.span = span
 
 
 def tensorboard_trace_handler(

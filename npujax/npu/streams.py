@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from npujax.backend import private
 from npujax.npu import devices, graphs
 
-_NPU = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
+_NPU = int(private.DEVICE_TYPE)
 _ids = itertools.count(1)
 
 

@@ -9,8 +9,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from npujax.backend import bootstrap
 from npujax.config import chips, settings
+from npujax.runtime.recorder import recorder
 
 _STATUS_LENGTH = 8
 
@@ -36,11 +36,7 @@ def is_support_inf_nan() -> bool:
 
 
 def overflow_flag(*, clear: bool) -> bool:
-    if not bootstrap.is_loaded():
-        return False
-    from npujax.runtime.stream import stream
-
-    return stream.overflow_flag(clear=clear)
+    return recorder.overflow_flag(clear=clear)
 
 
 def get_npu_overflow_flag() -> bool:

@@ -1,4 +1,4 @@
-"""Decompositions and handlers, one module per family. Importing the package registers all."""
+"""Composites and host ops, one module per family. Importing the package registers all."""
 
 import importlib
 import pkgutil

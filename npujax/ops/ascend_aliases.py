@@ -7,71 +7,75 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from npujax.config.dtype_codes import NAMES
-from npujax.ops.custom import composite
+from npujax.dispatch.define import composite
 
 Ints = list[int]
 
-composite("npu_mish(Tensor self) -> Tensor")(F.mish)
-composite("npu_silu(Tensor self) -> Tensor")(F.silu)
-composite("npu_silu_(Tensor(a!) self) -> Tensor(a!)")(lambda x: F.silu(x, inplace=True))
-composite("one_(Tensor(a!) self) -> Tensor(a!)")(lambda x: x.fill_(1))
+composite(schema="npu_mish(Tensor self) -> Tensor")(lambda x: F.mish(x))
+composite(schema="npu_silu(Tensor self) -> Tensor")(lambda x: F.silu(x))
+composite(schema="npu_silu_(Tensor(a!) self) -> Tensor(a!)")(lambda x: F.silu(x, inplace=True))
+composite(schema="one_(Tensor(a!) self) -> Tensor(a!)")(lambda x: x.fill_(1))
 composite(
-    """npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None,
+    schema="""npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None,
     float eps=1e-05) -> Tensor"""
 )(F.layer_norm)
 
 
-@composite("npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) -> Tensor(a!)")
-def exponential_(x: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
-    if not rate > 0:
-        raise RuntimeError(f"npu_sim_exponential_ expects lambd > 0.0, but found lambd={rate}")
-    return x.exponential_(rate, generator=generator)
+@composite(
+    schema="npu_sim_exponential_(Tensor(a!) self, float lambd=1, *, Generator? generator=None) -> Tensor(a!)"
+)
+def exponential_(x: Tensor, lambd: float, generator: torch.Generator | None) -> Tensor:
+    if not lambd > 0:
+        raise RuntimeError(f"npu_sim_exponential_ expects lambd > 0.0, but found lambd={lambd}")
+    return x.exponential_(lambd, generator=generator)
 
 
-@composite("npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor")
-def dtype_cast(x: Tensor, code: int, input_code: int | None) -> Tensor:
-    name = NAMES.get(code, "")
-    dtype = None if name == "int4" else getattr(torch, name, None)  # torch's int4 is a name with no kernels.
-    if dtype is None:
-        raise NotImplementedError(f"npu_dtype_cast: npujax does not implement dtype={name or code}")
-    if input_code is not None and getattr(torch, NAMES.get(input_code, ""), None) != x.dtype:
+@composite(schema="npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor")
+def dtype_cast(x: Tensor, dtype: int, input_dtype: int | None) -> Tensor:
+    name = NAMES.get(dtype, "")
+    target = None if name == "int4" else getattr(torch, name, None)  # torch's int4 is a name with no kernels.
+    if target is None:
+        raise NotImplementedError(f"npu_dtype_cast: npujax does not implement dtype={name or dtype}")
+    if input_dtype is not None and getattr(torch, NAMES.get(input_dtype, ""), None) != x.dtype:
         raise NotImplementedError("npu_dtype_cast: npujax does not implement an input_dtype of its own")
-    return x.to(dtype, copy=True)
+    return x.to(target, copy=True)
 
 
-@composite("copy_memory_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)")
-def copy_memory_(x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
-    if source.is_cpu or (source.device, source.dtype, source.numel()) != (x.device, x.dtype, x.numel()):
+@composite(schema="copy_memory_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)")
+def copy_memory_(x: Tensor, src: Tensor, non_blocking: bool) -> Tensor:
+    if src.is_cpu or (src.device, src.dtype, src.numel()) != (x.device, x.dtype, x.numel()):
         raise RuntimeError("copy_memory_ needs two tensors of one dtype and size, on one npu")
-    return x.copy_(source.reshape(x.shape))
+    return x.copy_(src.reshape(x.shape), non_blocking)
 
 
-@composite("npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.ndim != 2 or weight.ndim != 2:
-        raise RuntimeError(f"npu_linear needs two matrices, but got {x.ndim} and {weight.ndim} dimensions")
-    return F.linear(x, weight, bias)
+@composite(schema="npu_linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if input.ndim != 2 or weight.ndim != 2:
+        raise RuntimeError(
+            f"npu_linear needs two matrices, but got {input.ndim} and {weight.ndim} dimensions"
+        )
+    return F.linear(input, weight, bias)
 
 
-@composite("npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor")
-def bmm(a: Tensor, b: Tensor, output_sizes: Ints) -> Tensor:
-    return (a @ b).reshape(output_sizes) if output_sizes else a @ b
+@composite(schema="npu_bmmV2(Tensor self, Tensor mat2, int[] output_sizes) -> Tensor")
+def bmm(x: Tensor, mat2: Tensor, output_sizes: Ints) -> Tensor:
+    return (x @ mat2).reshape(output_sizes) if output_sizes else x @ mat2
 
 
-@composite("npu_max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")
+@composite(schema="npu_max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")
 def max_(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     values, indices = x.max(dim, keepdim)
     return values, indices.int()
 
 
-@composite("npu_min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")
+@composite(schema="npu_min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")
 def min_(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     values, indices = x.min(dim, keepdim)
     return values, indices.int()
 
 
 @composite(
-    "repeat_interleave_backward_int(Tensor grad, Tensor self, SymInt repeats, int? dim=None) -> Tensor"
+    schema="repeat_interleave_backward_int(Tensor grad, Tensor self, SymInt repeats, int? dim=None) -> Tensor"
 )
 def unrepeat_evenly(grad: Tensor, x: Tensor, repeats: int, dim: int | None) -> Tensor:
     if repeats <= 0:
@@ -81,7 +85,7 @@ def unrepeat_evenly(grad: Tensor, x: Tensor, repeats: int, dim: int | None) -> T
 
 
 @composite(
-    "repeat_interleave_backward_tensor(Tensor grad, Tensor self, Tensor repeats, int? dim=None) -> Tensor"
+    schema="repeat_interleave_backward_tensor(Tensor grad, Tensor self, Tensor repeats, int? dim=None) -> Tensor"
 )
 def unrepeat(grad: Tensor, x: Tensor, repeats: Tensor, dim: int | None) -> Tensor:
     shape, dim = ((x.numel(),), 0) if dim is None else (x.shape, dim)
@@ -91,9 +95,9 @@ def unrepeat(grad: Tensor, x: Tensor, repeats: Tensor, dim: int | None) -> Tenso
 
 
 @composite(
-    """npu_nms_rotated(Tensor self, Tensor scores, float iou_threshold, float scores_threshold=0,
+    schema="""npu_nms_rotated(Tensor self, Tensor scores, float iou_threshold, float scores_threshold=0,
     int max_output_size=-1, int mode=0) -> (Tensor, Tensor)"""
 )
-def rotated_nms(*args: object) -> tuple[Tensor, Tensor]:
-    chosen, count = torch.ops.npujax.padded_rotated_nms(*args)
+def rotated_nms(x: Tensor, **arguments: object) -> tuple[Tensor, Tensor]:
+    chosen, count = torch.ops.npujax.padded_rotated_nms(x, *arguments.values())
     return chosen[: int(count)].clone(), count.reshape(1)

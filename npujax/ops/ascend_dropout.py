@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npujax.ops.custom import composite
+from npujax.dispatch.define import composite
 
 _MASK_BLOCK = 128
 """A mask covers a whole number of blocks of this many elements."""
@@ -26,26 +26,26 @@ def _bit_mask(elements: int, p: float, device: Any) -> Tensor:
     return torch.ops.npu.npu_sign_bits_pack(lots - p, 1).flatten()
 
 
-@composite("_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)")
+@composite(schema="_npu_dropout(Tensor self, float p) -> (Tensor, Tensor)")
 def dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return torch.ops.npu.npu_dropout_do_mask(x, _bit_mask(x.numel(), p, x.device), p)
 
 
-@composite("dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor")
+@composite(schema="dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor")
 def dropout_with_byte_mask(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.dropout(x, p, train)
 
 
 @composite(
-    """npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)
+    schema="""npu_dropout_with_add_softmax(Tensor self, Tensor x1, Scalar alpha, float prob, int dim)
     -> (Tensor, Tensor, Tensor)"""
 )
-def add_softmax_dropout(x: Tensor, bias: Tensor, alpha: float, p: float, dim: int) -> tuple[Tensor, ...]:
-    """The mask, flat with a byte per element; the softmax of `alpha * x + bias`; and that after dropout."""
-    if not 0 <= p < 1:
-        raise RuntimeError(f"npu_dropout_with_add_softmax: prob must be in [0, 1), but got {p}")
-    softmax = torch.add(bias.float(), x.float(), alpha=alpha).softmax(dim).to(x.dtype)
-    result, kept = torch.native_dropout(softmax, p, True)
+def add_softmax_dropout(x: Tensor, x1: Tensor, alpha: float, prob: float, dim: int) -> tuple[Tensor, ...]:
+    """The mask, flat with a byte per element; the softmax of `alpha * x + x1`; and that after dropout."""
+    if not 0 <= prob < 1:
+        raise RuntimeError(f"npu_dropout_with_add_softmax: prob must be in [0, 1), but got {prob}")
+    softmax = torch.add(x1.float(), x.float(), alpha=alpha).softmax(dim).to(x.dtype)
+    result, kept = torch.native_dropout(softmax, prob, True)
     return F.pad(kept.flatten().byte(), (0, -kept.numel() % _MASK_BLOCK)), softmax.detach(), result
 
 
@@ -55,30 +55,33 @@ def _merge_heads(x: Tensor) -> Tensor:
 
 
 @composite(
-    """npu_fused_attention_score(Tensor query_layer, Tensor key_layer, Tensor value_layer,
+    schema="""npu_fused_attention_score(Tensor query_layer, Tensor key_layer, Tensor value_layer,
     Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False,
     bool key_transpose=False, bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False,
     bool value_transpose=False, bool dx_transpose=False) -> Tensor"""
 )
 def attention_score(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, keep: float, *transposes: bool
+    query_layer: Tensor,
+    key_layer: Tensor,
+    value_layer: Tensor,
+    attention_mask: Tensor,
+    scale: float,
+    keep_prob: float,
 ) -> Tensor:
-    if any(transposes):
-        raise NotImplementedError(
-            "npu_fused_attention_score: npujax does not implement the transpose options"
-        )
-    return _merge_heads(F.scaled_dot_product_attention(query, key, value, bias, 1 - keep, scale=scale))
+    operands = query_layer, key_layer, value_layer, attention_mask
+    return _merge_heads(F.scaled_dot_product_attention(*operands, 1 - keep_prob, scale=scale))
 
 
 @composite(
-    """npu_multi_head_attention(Tensor query, Tensor key, Tensor value, Tensor query_weight,
+    schema="""npu_multi_head_attention(Tensor query, Tensor key, Tensor value, Tensor query_weight,
     Tensor key_weight, Tensor value_weight, Tensor attn_mask, Tensor out_proj_weight, Tensor? query_bias,
     Tensor? key_bias, Tensor? value_bias, Tensor? out_proj_bias, Tensor? dropout_mask, int attn_head_num,
     int attn_dim_per_head, int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
 )
-def multi_head_attention(*args: Any) -> tuple[Tensor, ...]:
-    """A whole layer on one row per token. The result comes first, then the mask and each stage on the way."""
+def multi_head_attention(**arguments: Any) -> tuple[Tensor, ...]:
+    """An attention layer on one row per token. The result comes first, then the mask and each stage on the way."""
+    args = list(arguments.values())
     inputs, weights, (score_bias, out_weight), biases = args[:3], args[3:6], args[6:8], args[8:11]
     out_bias, mask, heads, size, source, target, p, softmax_in_float = args[11:]
     if any(n <= 0 or n % _HEAD_BLOCK for n in (heads, size, source, target)):

@@ -1,82 +1,18 @@
-"""Attention as one op with a derivative, and the inference paths of torch's transformer modules."""
+"""`scaled_dot_product_attention` as one op, and the inference paths of torch's transformer modules."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.nn import functional
 
-from npujax.dispatch.calls import run
-from npujax.dispatch.routes import handler
-from npujax.ops.composites import library, whole
+from npujax.backend.private import OpOverload
+from npujax.dispatch.define import composite, host
 
 aten = torch.ops.aten
-
-_OPERANDS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? kept, float p, bool causal, float? scale"
-)
-library.define(f"attention({_OPERANDS}) -> Tensor")
-library.define(f"attention_backward(Tensor grad, {_OPERANDS}, bool for_bias) -> Tensor[]")
-
-
-@handler("npujax::attention")
-def attention(op: OpOverload, *args: Any) -> Any:
-    return run(op.name(), *args)
-
-
-@handler("npujax::attention_backward")
-def attention_backward(op: OpOverload, grad: Tensor, *args: Any) -> list[Tensor]:
-    return [g if g.dtype is x.dtype else g.to(x.dtype) for g, x in zip(run(op.name(), grad, *args), args)]
-
-
-def _result_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    return query.new_empty((*query.shape[:-1], value.shape[-1]))
-
-
-def _gradients_like(grad: Tensor, *args: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in args[: 4 if args[-1] else 3]]
-
-
-def _in_pieces(query: Tensor, key: Tensor, value: Tensor, bias: Any, kept: Any, *options: Any) -> Tensor:
-    """The same function from ops that autograd can differentiate any number of times."""
-    p, causal, scale = options
-    if query.ndim > 2:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if bias is not None:
-        scores = scores.where(bias, -math.inf) if bias.dtype is torch.bool else scores + bias
-    if causal:
-        scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
-    weights = aten._safe_softmax(scores, -1).to(value.dtype)
-    return (weights if kept is None else weights * kept * (1 / (1 - p) if p < 1 else 0)) @ value
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _derivative(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tensors, needed = ctx.saved_tensors, ctx.needs_input_grad
-    if torch.is_grad_enabled():
-        # An alias for each role, or a tensor that is both query and key would get its whole gradient twice.
-        tensors = [x.view_as(x) if need else x for x, need in zip(tensors, needed)]
-        wanted = [x for x, need in zip(tensors, needed) if need]
-        result = _in_pieces(*(*tensors, *ctx.options))
-        found = iter(torch.autograd.grad(result, wanted, grad, create_graph=True))
-        return tuple(next(found) if need else None for need in needed)
-    gradients = torch.ops.npujax.attention_backward.default(grad, *tensors, *ctx.options, needed[3])
-    return *gradients, *[None] * (len(needed) - len(gradients))
-
-
-library.impl("attention", _result_like, "Meta")
-library.impl("attention_backward", _gradients_like, "Meta")
-torch.library.register_autograd("npujax::attention", _derivative, setup_context=_save, lib=library)
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
@@ -105,7 +41,7 @@ def _only_math_is_enabled() -> bool:
     return flags.math_sdp_enabled() and not (flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled())
 
 
-@whole("scaled_dot_product_attention.default")
+@composite("scaled_dot_product_attention.default")
 def scaled_dot_product_attention(
     op: OpOverload,
     query: Tensor,
@@ -132,13 +68,13 @@ def _heads(x: Tensor, heads: int) -> Tensor:
     return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(1, 2)
 
 
-@handler("_transform_bias_rescale_qkv")
+@composite("_transform_bias_rescale_qkv")
 def split_qkv(op: OpOverload, qkv: Tensor, bias: Tensor, heads: int) -> tuple[Tensor, ...]:
     query, key, value = (_heads(x, heads).contiguous() for x in (qkv + bias).chunk(3, -1))
     return query * query.shape[-1] ** -0.5, key, value
 
 
-@handler("_native_multi_head_attention")
+@composite("_native_multi_head_attention")
 def multi_head_attention(
     op: OpOverload,
     query: Tensor,
@@ -180,7 +116,7 @@ def multi_head_attention(
     return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 
-@handler("_transformer_encoder_layer_fwd")
+@composite("_transformer_encoder_layer_fwd")
 def encoder_layer(op: OpOverload, x: Tensor, width: int, heads: int, *args: Any) -> Tensor:
     """The inference path of `nn.TransformerEncoderLayer`."""
     projections, (gelu, norm_first, eps), norms, linears = args[:4], args[4:7], args[7:11], args[11:15]
@@ -202,13 +138,13 @@ def encoder_layer(op: OpOverload, x: Tensor, width: int, heads: int, *args: Any)
     return x
 
 
-@handler("_nested_tensor_from_mask_left_aligned")
+@composite("_nested_tensor_from_mask_left_aligned")
 def can_nest(op: OpOverload, x: Tensor, mask: Tensor) -> bool:
     """The device has no nested tensors. Told no, `nn.TransformerEncoder` keeps its batch padded."""
     return False
 
 
-@handler("_nested_tensor_from_mask")
+@host("_nested_tensor_from_mask", refuses=True)
 def nest(op: OpOverload, *args: Any) -> Tensor:
     raise NotImplementedError(
         f"{op.name()}: the npu device has no nested tensors. Give nn.TransformerEncoder mask_check=True or "

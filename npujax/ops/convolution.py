@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from npujax.backend import schema
+from npujax.backend.private import OpOverload
 from npujax.dispatch import calls
-from npujax.dispatch.routes import handler
+from npujax.dispatch.define import composite
+from npujax.lowering.aten.convolution import check_dtypes
 
 aten = torch.ops.aten
 
@@ -28,33 +29,22 @@ _PLAIN = {
 """The options of `convolution`, in order, with the values that a spelling means if it lacks one."""
 
 
-def _check_dtypes(x: Tensor, **others: Tensor | None) -> None:
-    """A lowering cannot tell, since it gets half tensors widened."""
-    if x.dtype is torch.bool:
-        raise NotImplementedError("convolution is not implemented for torch.bool")
-    for name, other in others.items():
-        if other is not None and other.dtype is not x.dtype:
-            raise RuntimeError(f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same")
-
-
 def _by_name(op: OpOverload, args: Sequence[Any]) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
-    return {**_PLAIN, **schema.defaults(op), **dict(zip(names, args))}
+    return {**_PLAIN, **schema.defaults(op), **dict(zip(schema.names(op), args))}
 
 
-@handler("convolution", "convolution_overrideable", "_convolution")
+@composite("convolution_overrideable", "_convolution")
 def convolution(op: OpOverload, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    _check_dtypes(x, weight=weight, bias=bias)
     return calls.run(aten.convolution.default, x, weight, bias, *options[: len(_PLAIN)])
 
 
-@handler("convolution_backward")
+@composite("convolution_backward")
 def convolution_backward(op: OpOverload, grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Gradients:
-    _check_dtypes(x, weight=weight, grad_output=grad)
+    check_dtypes(x, weight=weight, grad_output=grad)
     wants_x, wants_weight, wants_bias = options[-1]
     grad_x = grad_weight = None
     if wants_x or wants_weight:
-        grad_x, grad_weight = calls.run(aten.convolution_backward.default, grad, x, weight, *options)
+        grad_x, grad_weight = calls.run("npujax::convolution_backward", grad, x, weight, *options)
     if not wants_bias:
         return grad_x, grad_weight, None
     # An input without channels gives an output without any, whatever the bias has.
@@ -65,7 +55,7 @@ def convolution_backward(op: OpOverload, grad: Tensor, x: Tensor, weight: Tensor
     )
 
 
-@handler(
+@composite(
     "_slow_conv2d_forward",
     "slow_conv3d_forward",
     "slow_conv_dilated2d",
@@ -84,13 +74,13 @@ def specialised(op: OpOverload, x: Tensor, weight: Tensor, *args: Any) -> Tensor
     return convolution(op, x, weight, given["bias"], *(given[name] for name in _PLAIN))
 
 
-@handler("convolution_backward_overrideable", "_slow_conv2d_backward.output_mask")
+@composite("convolution_backward_overrideable", "_slow_conv2d_backward.output_mask")
 def specialised_backward(op: OpOverload, *args: Any) -> Gradients:
     given = _by_name(op, args)
     return convolution_backward(op, *args[:3], None, *(given[name] for name in _PLAIN), given["output_mask"])
 
 
-@handler("conv_tbc")
+@composite("conv_tbc")
 def conv_tbc(op: OpOverload, x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
     """Time, batch, channel."""
     options = {**_PLAIN, "padding": [pad]}.values()

@@ -7,20 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from npujax.backend.private import OpOverload
 from npujax.dispatch.calls import evaluate
-from npujax.dispatch.routes import decomposition, handler
-from npujax.npu import devices
+from npujax.dispatch.define import composite
+from npujax.lowering.registry import Target
+from npujax.ops.tensors import check_options
 
 _MAX_LENGTH = 2**63 - 1
 
 
 def _dtype(op: OpOverload, options: dict[str, Any], default: torch.dtype | None = None) -> torch.dtype:
     """Check a factory's options, and give the dtype that they ask for."""
-    devices.index_of(options.get("device"))
-    if options.get("pin_memory"):
-        raise RuntimeError(f"{op.name()}: only dense CPU tensors can be pinned")
+    check_options(op, options.get("device"), options.get("pin_memory"))
     return options.get("dtype") or default or torch.get_default_dtype()
 
 
@@ -52,19 +51,19 @@ def _progression(op: OpOverload, start: float, end: float, step: float, dtype: t
     return evaluate("npujax::arange", (start, step, length, dtype), {})
 
 
-@handler("arange")
+@composite("arange", target=Target.ANY_SHAPE)
 def arange(op: OpOverload, *numbers: float, **options: Any) -> Any:
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     integral = all(isinstance(x, int) for x in numbers)
     return _progression(op, start, end, step, _dtype(op, options, torch.int64 if integral else None))
 
 
-@handler("range")
+@composite("range", target=Target.ANY_SHAPE)
 def range_(op: OpOverload, start: float, end: float, step: float = 1, **options: Any) -> Any:
     return _progression(op, start, end, step, _dtype(op, options))
 
 
-@handler("linspace.default", "logspace.default")
+@composite("linspace.default", "logspace.default", target=Target.ANY_SHAPE)
 def spaced(
     op: OpOverload, start: complex, end: complex, steps: int, base: float = 10.0, **options: Any
 ) -> Any:
@@ -84,35 +83,31 @@ def spaced(
     return evaluate("npujax::logspace", (start, end, steps, base, dtype), {})
 
 
-@handler("eye")
+@composite("eye")
 def eye(op: OpOverload, n: int, m: int | None = None, **options: Any) -> Any:
     m = n if m is None else m
     _check_sizes(op, n=n, m=m)
     return evaluate("npujax::eye", (n, m, _dtype(op, options)), {})
 
 
-@handler("tril_indices", "triu_indices")
+@composite("tril_indices", "triu_indices")
 def triangle_indices(op: OpOverload, row: int, col: int, offset: int = 0, **options: Any) -> Any:
     _check_sizes(op, row=row, col=col)
     upper, dtype = op._opname == "triu_indices", _dtype(op, options, torch.int64)
     return evaluate("npujax::triangle_indices", (row, col, offset, upper, dtype), {})
 
 
-@handler("_efficientzerotensor")
+@composite("_efficientzerotensor")
 def zero_tensor(op: OpOverload, size: list[int], **options: Any) -> Tensor:
     """Plain zeros cost no more: XLA folds them into the ops that read them."""
     return torch.zeros(size, dtype=_dtype(op, options), device=options["device"])
 
 
-@decomposition("kaiser_window.beta")
-def kaiser_window(length: int, periodic: bool, beta: float, **options: Any) -> Tensor:
-    options = {"device": options["device"], "dtype": torch.float64}
-    if length <= 1:
-        return torch.ones(length, **options)
-    x = torch.linspace(-1, 1, length + periodic, **options)[:length]
-    return torch.i0(beta * (1 - x * x).sqrt()) / torch.i0(torch.full((), beta, **options))
-
-
-@handler("kaiser_window.default", "kaiser_window.periodic")
-def default_kaiser_window(op: OpOverload, length: int, periodic: bool = True, **options: Any) -> Tensor:
-    return torch.ops.aten.kaiser_window.beta(length, periodic, 12.0, **options)
+@composite("kaiser_window")
+def kaiser_window(
+    op: OpOverload, length: int, periodic: bool = True, beta: float = 12.0, **options: Any
+) -> Any:
+    _check_sizes(op, window_length=length)
+    if not ((dtype := _dtype(op, options)).is_floating_point or dtype.is_complex):
+        raise RuntimeError(f"{op.name()} expects a floating-point dtype, but got {dtype}")
+    return evaluate("npujax::kaiser_window", (length, periodic, beta, dtype), {})

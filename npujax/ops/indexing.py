@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from npujax.backend.private import OpOverload
 from npujax.checks import refusals
 from npujax.dispatch.calls import evaluate, run
-from npujax.dispatch.routes import handler
+from npujax.dispatch.define import composite, host
+from npujax.lowering.registry import Target
 
 Indices = Sequence[Tensor | None]
 
@@ -22,12 +23,12 @@ def _count(x: Tensor) -> int:
     return run("npujax::count", x).item()
 
 
-@handler("nonzero")
+@host("nonzero")
 def nonzero(op: OpOverload, self: Tensor) -> Any:
     return evaluate(torch.ops.aten.nonzero_static.default, (self,), {"size": _count(self)})
 
 
-@handler("masked_select")
+@host("masked_select", target=Target.INDEXED)
 def masked_select(op: OpOverload, self: Tensor, mask: Tensor) -> Any:
     if mask.dtype not in _MASKS:
         raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
@@ -35,7 +36,7 @@ def masked_select(op: OpOverload, self: Tensor, mask: Tensor) -> Any:
     return evaluate("npujax::masked_select", (self, mask, _count(mask)), {})
 
 
-@handler("repeat_interleave.Tensor")
+@host("repeat_interleave.Tensor")
 def repeat_interleave(op: OpOverload, repeats: Tensor, *, output_size: int | None = None) -> Any:
     if output_size is None or output_size <= 0:  # An op with an empty result does not run its checks.
         total = run("npujax::total_repeats", repeats).item()
@@ -47,7 +48,7 @@ def repeat_interleave(op: OpOverload, repeats: Tensor, *, output_size: int | Non
     return evaluate("npujax::repeat_interleave", (repeats, output_size), {})
 
 
-@handler("one_hot.default", differentiable=False)
+@host("one_hot.default", keeps_gradient=True)
 def one_hot(op: OpOverload, self: Tensor, num_classes: int = -1) -> Any:
     if self.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"one_hot is only applicable to int64 or int32 tensors, but got {self.dtype}")
@@ -86,7 +87,7 @@ def _positions(self: Tensor, indices: Indices) -> list[Tensor | None]:
     return [index.to(self.device) if index is not None and index.is_cpu else index for index in expanded]
 
 
-@handler("index.Tensor", "_unsafe_index.Tensor")
+@composite("index.Tensor", "_unsafe_index.Tensor", target=Target.INDEXED)
 def index(op: OpOverload, self: Tensor, indices: Indices) -> Any:
     if not indices:
         raise IndexError(f"{op.name()}: at least one index must be provided")
@@ -96,7 +97,7 @@ def index(op: OpOverload, self: Tensor, indices: Indices) -> Any:
     return evaluate("npujax::index", (self, _positions(self, indices)), {})
 
 
-@handler("index_put", "_index_put_impl", "_unsafe_index_put")
+@composite("index_put", "_index_put_impl", "_unsafe_index_put", target=Target.MAY_REPEAT)
 def index_put(
     op: OpOverload,
     self: Tensor,
@@ -126,13 +127,14 @@ def index_put(
     return evaluate(f"npujax::index_{reduce}", (self, _positions(self, indices), values, reduce), {})
 
 
-@handler("index_copy")
-def index_copy(op: OpOverload, self: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
-    """Ascend takes int32 indices, which torch's checks refuse."""
-    return evaluate(op, (self, dim, index.long() if index.dtype is torch.int32 else index, source), {})
+@composite("repeat_interleave.self_int", "repeat_interleave.self_Tensor")
+def repeat_elements(op: OpOverload, self: Tensor, *args: Any, **options: Any) -> Any:
+    """One op to the chip, which may refuse it. After that, torch's pieces serve."""
+    refusals.check(op.name(), {"self": self})
+    return NotImplemented
 
 
-@handler("_embedding_bag_backward")
+@composite("_embedding_bag_backward")
 def embedding_bag_backward(op: OpOverload, grad: Tensor, indices: Tensor, offsets: Tensor, *rest: Any) -> Any:
     if rest[6]:
         raise NotImplementedError(f"{op.name()}: the npu device has no sparse tensors. Pass sparse=False")

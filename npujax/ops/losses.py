@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from npujax.backend.private import OpOverload
 from npujax.dispatch import calls
-from npujax.dispatch.routes import handler
+from npujax.dispatch.define import host
 
 Lengths = Sequence[int] | Tensor
 
@@ -39,7 +39,7 @@ def _checked_lengths(
     return torch.tensor([heard, said], dtype=torch.int64, device="cpu").to(log_probs.device), max(said)
 
 
-@handler("_ctc_loss")
+@host("_ctc_loss")
 def ctc_loss(
     op: OpOverload,
     log_probs: Tensor,
@@ -53,7 +53,7 @@ def ctc_loss(
     return calls.run("npujax::ctc_loss", log_probs, targets.to(log_probs.device), lengths, longest, blank)
 
 
-@handler("_ctc_loss_backward")
+@host("_ctc_loss_backward")
 def ctc_loss_backward(
     op: OpOverload,
     grad: Tensor,

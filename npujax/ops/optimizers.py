@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from npujax.backend.private import OpOverload
 from npujax.config import settings
 from npujax.dispatch.calls import run
-from npujax.dispatch.routes import handler
-from npujax.runtime.stream import stream
+from npujax.dispatch.define import composite, host
+from npujax.runtime.recorder import recorder
 
 Tensors = Sequence[Tensor]
 
@@ -39,13 +39,13 @@ def _step(
         run(f"npujax::{name}", param, grad, *own, found_inf=found_inf, **options)
 
 
-@handler("_fused_adam_", "_fused_adamw_")
+@composite("_fused_adam_", "_fused_adamw_")
 def adam(op: OpOverload, *lists: Tensors, amsgrad: bool, **options: Any) -> None:
     *common, peaks, steps = lists
     _step("adam", *(*common, peaks if amsgrad else (), steps), decoupled="adamw" in op.name(), **options)
 
 
-@handler("_fused_sgd_", "_fused_adagrad_")
+@composite("_fused_sgd_", "_fused_adagrad_")
 def descend(op: OpOverload, *lists: Tensors, **options: Any) -> None:
     _step(op._opname.removeprefix("_fused_").removesuffix("_"), *lists, **options)
 
@@ -56,13 +56,13 @@ def _check_single(op: OpOverload, dtype: torch.dtype, **tensors: Tensor) -> None
             raise RuntimeError(f"{op.name()}: {name} must be a 1-element tensor of {dtype}")
 
 
-@handler("_amp_foreach_non_finite_check_and_unscale_")
+@host("_amp_foreach_non_finite_check_and_unscale_")
 def check_and_unscale(op: OpOverload, grads: Tensors, found_inf: Tensor, inv_scale: Tensor) -> None:
     _check_single(op, torch.float32, found_inf=found_inf, inv_scale=inv_scale)
     if not all(grad.is_floating_point() for grad in grads):
         raise NotImplementedError(f"{op.name()} is implemented only for floating-point gradients")
     if settings.current().saturate:  # No gradient is ever infinite, so Ascend reads only the flag.
-        if stream.overflow_flag(clear=True):
+        if recorder.overflow_flag(clear=True):
             found_inf.fill_(1)
         else:
             torch._foreach_mul_(list(grads), inv_scale.reshape(()))
@@ -71,7 +71,7 @@ def check_and_unscale(op: OpOverload, grads: Tensors, found_inf: Tensor, inv_sca
         run("npujax::check_and_unscale", grad, found_inf, inv_scale)
 
 
-@handler("_amp_update_scale_")
+@composite("_amp_update_scale_")
 def update_scale(op: OpOverload, scale: Tensor, tracker: Tensor, found_inf: Tensor, *rule: float) -> Tensor:
     _check_single(op, torch.float32, current_scale=scale, found_inf=found_inf)
     _check_single(op, torch.int32, growth_tracker=tracker)

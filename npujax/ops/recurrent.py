@@ -7,44 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from npujax.dispatch.calls import run
-from npujax.dispatch.routes import handler
-from npujax.ops.composites import library, whole
+from npujax.backend.private import OpOverload
+from npujax.dispatch.define import composite
 
 _KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-
-library.define(
-    "recurrence(Tensor[] tensors, Tensor? live, str kind, bool reverse, int[] primals) -> Tensor[]"
-)
-
-
-@handler("npujax::recurrence")
-def recurrence(op: OpOverload, *args: Any) -> Any:
-    return run(op.name(), *args)
-
-
-def _results_like(tensors: list[Tensor], live: Any, kind: str, reverse: bool, primals: list[int]) -> Any:
-    if primals:
-        return [x.new_empty(x.shape) for x in tensors[: primals[-1]]]
-    x, *states = tensors[: 3 if kind == "lstm" else 2]
-    return [x.new_empty((x.shape[0], *states[0].shape)), *(state.new_empty(state.shape) for state in states)]
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    tensors, live, *ctx.options = inputs
-    ctx.save_for_backward(*tensors, live)
-
-
-def _derivative(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    (*tensors, live), (kind, reverse, primals) = ctx.saved_tensors, ctx.options
-    gradients = torch.ops.npujax.recurrence([*tensors, *grads], live, kind, reverse, [*primals, len(tensors)])
-    return gradients, None, None, None, None if primals else []  # torch takes [] for a list of tensors.
-
-
-library.impl("recurrence", _results_like, "Meta")
-torch.library.register_autograd("npujax::recurrence", _derivative, setup_context=_save, lib=library)
 
 
 def _stacked(
@@ -83,7 +50,7 @@ def _stacked(
     return x, *map(torch.stack, zip(*finals))
 
 
-@whole(*(f"{kind}.input" for kind in _KINDS))
+@composite(*(f"{kind}.input" for kind in _KINDS))
 def padded(op: OpOverload, x: Tensor, *args: Any) -> Any:
     *options, batch_first = args
     results = _stacked(op._opname, x.transpose(0, 1) if batch_first else x, None, *options)
@@ -92,7 +59,7 @@ def padded(op: OpOverload, x: Tensor, *args: Any) -> Any:
     return results[0].transpose(0, 1), *results[1:]
 
 
-@whole(*(f"{kind}.data" for kind in _KINDS))
+@composite(*(f"{kind}.data" for kind in _KINDS))
 def packed(op: OpOverload, data: Tensor, batch_sizes: Tensor, *options: Any) -> Any:
     """Pad, and let a sequence that is not running keep its state. `batch_sizes` is always on the CPU."""
     if not (batch_sizes.is_cpu and batch_sizes.numel()):

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from npujax.backend.private import OpOverload
 from npujax.dispatch import calls
-from npujax.dispatch.routes import handler
+from npujax.dispatch.define import composite, host
 
 Groups = tuple[Tensor, Tensor, Tensor]
 """The distinct values, the inverse indices and the counts."""
 
 
-@handler("isin.Tensor_Scalar")
+@composite("isin.Tensor_Scalar")
 def is_number(
     op: OpOverload, elements: Tensor, number: float, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
     return elements.ne(number) if invert else elements.eq(number)
 
 
-@handler("isin.Scalar_Tensor")
+@composite("isin.Scalar_Tensor")
 def has_number(
     op: OpOverload, number: float, elements: Tensor, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:
@@ -48,14 +48,14 @@ def _unique_elements(x: Tensor, with_inverse: bool, with_counts: bool, *, consec
     return values, inverse, counts if with_counts else _no_indices(x)
 
 
-@handler("_unique", "_unique2")
+@host("_unique", "_unique2")
 def unique(
     op: OpOverload, self: Tensor, sorted_: bool = True, with_inverse: bool = False, with_counts: bool = False
 ) -> tuple[Tensor, ...]:
     return _unique_elements(self, with_inverse, with_counts, consecutive=False)[: len(op._schema.returns)]
 
 
-@handler("unique_consecutive")
+@host("unique_consecutive")
 def unique_consecutive(
     op: OpOverload,
     self: Tensor,
@@ -68,18 +68,18 @@ def unique_consecutive(
     return _unique_slices(self, dim, consecutive=True)
 
 
-@handler("unique_dim")
+@host("unique_dim")
 def unique_dim(op: OpOverload, self: Tensor, dim: int, *flags: bool) -> Groups:
     """Along a dim, torch gives all three results, sorted, whatever the flags say."""
     return _unique_slices(self, dim, consecutive=False)
 
 
-@handler("unique_dim_consecutive")
+@host("unique_dim_consecutive")
 def unique_dim_consecutive(op: OpOverload, self: Tensor, dim: int, *flags: bool) -> Groups:
     return _unique_slices(self, dim, consecutive=True)
 
 
-@handler("bincount")
+@host("bincount")
 def bincount(op: OpOverload, self: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if self.is_floating_point() or self.is_complex() or self.dtype is torch.bool:
         raise NotImplementedError(f"bincount is not implemented for {self.dtype}")

@@ -8,19 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
 
-from npujax.backend import bootstrap, private
+from npujax.backend import devices, private, registration
+from npujax.backend.private import OpOverload
 from npujax.checks import refusals
 from npujax.config import settings
-from npujax.dispatch import mutation
-from npujax.dispatch.calls import evaluate
-from npujax.dispatch.routes import handler
+from npujax.dispatch.define import host
 from npujax.formats.rules import default_format, output_format
-from npujax.npu import devices
-from npujax.tensor import formats
+from npujax.tensor import formats, writes
 from npujax.tensor.geometry import Geometry, contiguous, extent, fills, flat, geometry_of
-from npujax.tensor.storage import allocate, emit, read, storage_of, type_of, with_dtype, write
+from npujax.tensor.storage import (
+    allocate,
+    emit,
+    read,
+    storage_of,
+    type_of,
+    with_dtype,
+    with_layout,
+    wrap,
+    write,
+)
 from npujax.tensor.transfer import download, fetch, upload
 
 
@@ -40,13 +47,13 @@ def _geometry_like(geometry: Geometry, memory_format: torch.memory_format | None
     )
 
 
-def _check_options(op: OpOverload, device: torch.device | None, pin_memory: bool | None) -> None:
+def check_options(op: OpOverload, device: torch.device | None, pin_memory: bool | None) -> None:
     devices.index_of(device)
     if pin_memory:
         raise RuntimeError(f"{op.name()}: only dense CPU tensors can be pinned")
 
 
-@handler("empty.memory_format")
+@host("empty.memory_format")
 def empty(
     op: OpOverload,
     size: Sequence[int],
@@ -57,13 +64,13 @@ def empty(
     pin_memory: bool | None = None,
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
-    _check_options(op, device, pin_memory)
+    check_options(op, device, pin_memory)
     if memory_format not in (None, torch.contiguous_format) or (dtype and dtype.is_complex):
         refusals.check(op.name(), {"memory_format": memory_format, "dtype": dtype})
     return allocate(_geometry(dtype or torch.get_default_dtype(), tuple(size), memory_format))
 
 
-@handler("empty_strided")
+@host("empty_strided")
 def empty_strided(
     op: OpOverload,
     size: Sequence[int],
@@ -74,7 +81,7 @@ def empty_strided(
     device: torch.device | None = None,
     pin_memory: bool | None = None,
 ) -> Tensor:
-    _check_options(op, device, pin_memory)
+    check_options(op, device, pin_memory)
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"{op.name()}: sizes {size} and strides {stride} do not describe a tensor")
     if dtype and dtype.is_complex:
@@ -82,32 +89,41 @@ def empty_strided(
     return allocate((dtype or torch.get_default_dtype(), tuple(size), tuple(stride)))
 
 
-@handler("empty_like")
-def empty_like(op: OpOverload, self: Tensor, **options: Any) -> Tensor:
-    """Unlike torch's generic kernel, it keeps an internal format."""
-    device = options.get("device") or self.device
-    if not self.device.type == device.type == "npu" or options.get("layout") not in (None, torch.strided):
-        return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
-    _check_options(op, device, options.get("pin_memory"))
-    dtype, memory_format = options.get("dtype") or self.dtype, options.get("memory_format")
+def _is_strided(options: dict[str, Any]) -> bool:
+    return options.get("layout") in (None, torch.strided)
+
+
+def _like(op: OpOverload, self: Tensor, options: dict[str, Any]) -> Geometry:
+    check_options(op, options.get("device") or self.device, options.get("pin_memory"))
+    memory_format = options.get("memory_format")
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         refusals.check(op.name(), {"self": self, "memory_format": memory_format})
-    geometry = _geometry_like((dtype, self.shape, self.stride()), memory_format)
+    return _geometry_like((options.get("dtype") or self.dtype, self.shape, self.stride()), memory_format)
+
+
+@host("empty_like")
+def empty_like(op: OpOverload, self: Tensor, **options: Any) -> Tensor:
+    """Unlike torch's generic kernel, it keeps an internal format."""
+    if not self.device.type == (options.get("device") or self.device).type == "npu" or not _is_strided(
+        options
+    ):
+        return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
+    geometry = _like(op, self, options)
     return allocate(
         geometry, output_format("empty_like", type_of(geometry), [formats.operand(self)], settings.current())
     )
 
 
-@handler("resize_")
+@host("resize_")
 def resize_(
     op: OpOverload, self: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None
 ) -> Tensor:
     if tuple(size) != self.shape or memory_format is not None:
-        mutation.resize(self, _geometry(self.dtype, tuple(size), memory_format))
+        writes.resize(self, _geometry(self.dtype, tuple(size), memory_format))
     return self
 
 
-@handler("set_.source_Storage_storage_offset")
+@host("set_.source_Storage_storage_offset")
 def set_storage(
     op: OpOverload, self: Tensor, source: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
 ) -> Tensor:
@@ -122,7 +138,7 @@ def set_storage(
     private.set_storage(self, untyped, offset, [0], [1])
     storage = storage_of(self)
     if extent(geometry) and offset * self.itemsize + extent(geometry) > untyped.nbytes():
-        mutation.resize(self, geometry)
+        writes.resize(self, geometry)
         return self
     if storage.geometry == flat(torch.uint8, storage.nbytes) != geometry and self.dtype is not torch.bool:
         # Plain bytes, as `torch.load` leaves them. Typing them now spares each later read a bitcast.
@@ -131,12 +147,12 @@ def set_storage(
     return private.set_storage(self, untyped, offset, *geometry[1:])
 
 
-@handler("set_.source_Storage")
+@host("set_.source_Storage")
 def set_whole_storage(op: OpOverload, self: Tensor, source: Any) -> Tensor:
     return set_storage(op, self, source, 0, [source.nbytes() // self.itemsize])
 
 
-@handler("set_.source_Tensor")
+@host("set_.source_Tensor")
 def set_tensor(op: OpOverload, self: Tensor, source: Tensor) -> Tensor:
     if self.device != source.device:
         raise RuntimeError(f"{op.name()}: cannot set a tensor on {self.device} to one on {source.device}")
@@ -145,12 +161,12 @@ def set_tensor(op: OpOverload, self: Tensor, source: Tensor) -> Tensor:
     )
 
 
-@handler("set_.default")
+@host("set_.default")
 def set_empty(op: OpOverload, self: Tensor) -> Tensor:
     return set_tensor(op, self, allocate(contiguous(self.dtype, [0])))
 
 
-@handler("copy_")
+@host("copy_", across_devices=True)
 def copy_(op: OpOverload, self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(src, Tensor):
         return self.fill_(src)
@@ -159,8 +175,8 @@ def copy_(op: OpOverload, self: Tensor, src: Tensor, non_blocking: bool = False)
     if self.device.type != "npu":
         download(src, self)
         return self
-    mutation.check_writable(op.name(), self)
-    mutation.check_overlap(op.name(), self, [src])
+    writes.check_writable(op.name(), self)
+    writes.check_overlap(op.name(), self, [src])
     value = with_dtype(read(src) if src.device.type == "npu" else upload(src), self.dtype)
     if src.shape != self.shape or (src.device.type == "npu" and src.device != self.device):
         value = emit("broadcast", type_of(geometry_of(self)), value)
@@ -168,33 +184,35 @@ def copy_(op: OpOverload, self: Tensor, src: Tensor, non_blocking: bool = False)
     return self
 
 
-@handler("_to_copy")
-def to_copy(op: OpOverload, self: Tensor, **options: Any) -> Any:
+@host("_to_copy")
+def to_copy(op: OpOverload, self: Tensor, non_blocking: bool = False, **options: Any) -> Tensor:
     """Copies are synchronous, so `non_blocking` needs no pinned memory."""
-    options.pop("non_blocking", None)
-    device = options.get("device") or self.device
-    if self.device == device and options.get("layout") in (None, torch.strided):
-        _check_options(op, device, options.get("pin_memory"))
-        if self.dtype.is_complex <= (options.get("dtype") or self.dtype).is_complex:
-            return evaluate(op, (self,), options)
-    return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
+    drops_imaginary = self.is_complex() and not (options.get("dtype") or self.dtype).is_complex  # That warns.
+    if self.device != (options.get("device") or self.device) or drops_imaginary or not _is_strided(options):
+        return private.call_kernel(op, private.Key.CompositeExplicitAutograd, self, **options)
+    geometry = _like(op, self, options)
+    return wrap(with_layout(with_dtype(read(self), geometry[0]), None), geometry, default_format(self.ndim))
 
 
-@handler("_local_scalar_dense")
+@host("_local_scalar_dense")
 def item(op: OpOverload, self: Tensor) -> Any:
     return fetch(self).item()
 
 
-@handler("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel")
-def quantize(op: OpOverload, *args: Any) -> None:
-    bootstrap.refuse("quantised")(op)
+for _kind, _names in {
+    "quantised": ("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel"),
+    "sparse": ("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc"),
+}.items():
+    host(*_names, refuses=True)(functools.partial(registration.refuse, _kind))
+
+host(
+    schema="npu_format_cast(Tensor self, int acl_format) -> Tensor",
+    renames={"self": "input"},
+    meta=lambda x: x.new_empty(x.shape),
+    grad=lambda cotangents, wanted, /, **arguments: [cotangents[0]],
+)(formats.converted)
 
 
-@handler("_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc")
-def to_sparse(op: OpOverload, *args: Any, **kwargs: Any) -> None:
-    bootstrap.refuse("sparse")(op)
-
-
-@handler("record_stream")
+@host("record_stream")
 def record_stream(op: OpOverload, self: Tensor, stream: Any) -> None:
     """Values are immutable and freed by reference count, so no stream can see one reused."""

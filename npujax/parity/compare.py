@@ -14,7 +14,7 @@ from npujax.parity.records import Run
 from npujax.parity.report import Report
 from npujax.parity.runs.program import Program
 from npujax.parity.runs.trial import attempt
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 
 def compare(
@@ -49,11 +49,11 @@ def examine(program: Program, chips: str | Iterable[str] | None) -> Report:
     for name in names:
         with settings.configure(chip=name):  # A bad name raises before any time is spent.
             pass
-    was_flagged = stream.overflow_flag(clear=False)
+    was_flagged = recorder.overflow_flag(clear=False)
     try:
         return Report([_on_chip(program, name) for name in names])
     finally:
-        stream.overflow_flag(clear=not was_flagged)
+        recorder.overflow_flag(clear=not was_flagged)
 
 
 def _on_chip(program: Program, chip: str) -> Run:

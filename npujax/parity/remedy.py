@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from npujax.backend.private import tree_map_only
 from npujax.parity.measures import is_narrow, widened
 from npujax.parity.records import OUT_OF_RANGE, Finding
 

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npujax.backend import private
+from npujax.backend.private import tree_leaves, tree_map_only
 
-EXIST = hasattr(Tensor, "refine_names")
 Names = tuple[str | None, ...]
 
 
@@ -29,7 +28,9 @@ def _attach(tensor: Any, names: Names) -> Tensor:
 
 
 def move(to: Callable[..., Tensor], tensor: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """`Tensor.to` for a CPU tensor that has names."""
+    """`Tensor.to`, for a CPU tensor that may have names."""
+    if tensor.__class__ is not Tensor or not tensor.has_names():
+        return to(tensor, *args, **kwargs)
     return _attach(to(tensor.rename(None), *args, **kwargs), tensor.names)
 
 

@@ -108,7 +108,7 @@ def resolve(
     wide = common if kind is Precision.EXACT else compute_dtype(common)
 
     # torch rounds a number that stands for an operand, and also the `alpha` that add and sub apply to one.
-    rounded = ("self", "other", *["alpha"] * ("other" in dict(operands)))
+    rounded = ("self", "other", "exponent", *["alpha"] * ("other" in dict(operands)))
 
     def steps(name: str, type_: Type) -> Sequence[Step]:
         if name in keep:

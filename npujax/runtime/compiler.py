@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,15 @@ from jax import Array
 from npujax import graph as ir
 from npujax.formats import passes as layout
 from npujax.graph import Graph
+from npujax.lowering import registry
 from npujax.lowering.checks import OVERFLOW, Check, Flag
-from npujax.lowering.kernel import kernel, tracing
-from npujax.precision import apply_policies
+from npujax.lowering.tracing import traced, tracing
+from npujax.precision import Precision, apply_policies
 from npujax.runtime import xla
+from npujax.runtime.executor import Outcome
 from npujax.runtime.metrics import counters
-from npujax.runtime.transposes import deferring_transposes
+from npujax.runtime.summation import split_sums
+from npujax.runtime.transposes import defer_transposes
 
 SMALL = 1 << 17
 """A program whose arrays all have at most this many elements spends more time compiling than running."""
@@ -31,19 +34,19 @@ LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packe
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """The graph after each pass."""
-    graph = ir.prune(ir.inline(graph))
+    graph = ir.inline(graph)
     yield "inline", graph
-    has_layouts = any(type_.layout is not None for type_ in graph.types())
-    passes: list[Callable[[Graph], Graph]] = [*(LAYOUT_PASSES if has_layouts else ()), apply_policies]
+    layouts = LAYOUT_PASSES if any(type_.layout is not None for type_ in graph.types()) else ()
+    passes: list[Callable[[Graph], Graph]] = [ir.prune, *layouts, apply_policies, ir.pack_scalars]
     for run in passes:
         graph = run(graph)
         yield run.__name__, graph
 
 
 class Lowered:
-    """A graph, past the passes, as a JAX function that returns its outputs and the flags of its checks.
+    """A graph, past the passes, as a JAX function that returns its outputs and then the flags of its checks.
 
-    Tracing it also finds which checks each output depends on. A `guard` node, which the device puts on an
+    Tracing it also finds which checks each output depends on. A `rollback` node, which the device puts on an
     in-place write, picks the old value if a check behind the new one fails, and so depends on none of them.
     """
 
@@ -53,13 +56,19 @@ class Lowered:
         self.depends: list[int] = []  # For each output, a bit for each check.
         placement = jax.sharding.SingleDeviceSharding(device or xla.device())
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
-        convolves = any(op.name.startswith("aten::convolution") for op, _ in self.graph.nodes)
-        program = deferring_transposes(self.program) if convolves else self.program
+        jit = functools.partial(jax.jit, donate_argnums=donated, keep_unused=True, out_shardings=placement)
+        entries = (registry.find(op.name) for op, _ in self.graph.nodes)
+        convolves = any(entry and entry.precision is Precision.CONV for entry in entries)
         with tracing():
-            jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, out_shardings=placement)
-            self.stablehlo = jitted.lower(*inputs)
+            program = jit(self.program).trace(*inputs)
+            self.jaxprs = {"lowering": program.jaxpr}  # After each stage.
+            for rewrite in (split_sums, defer_transposes) if convolves else (split_sums,):
+                if (rewritten := rewrite(program.jaxpr)) is not None:
+                    program = jit(rewritten).trace(*inputs)
+                self.jaxprs[rewrite.__name__] = program.jaxpr
+            self.stablehlo = program.lower()
 
-    def program(self, *inputs: Array) -> tuple[list[Array], Array | None]:
+    def program(self, *inputs: Array) -> list[Array]:
         values = list(inputs)
         flags: list[Flag] = []
         overflows: list[Array] = []
@@ -72,42 +81,34 @@ class Lowered:
             return a | b
 
         for op, args in self.graph.nodes:
-            if op.name == "guard":
+            if op.name == "rollback":
                 old, new = args
                 values.append(jnp.where(failed[depends[new]], values[old], values[new]))
                 depends.append(depends[old])
                 continue
-            compiled = kernel(op)
-            results, raised = compiled.apply(*[values[arg] for arg in args])
-            if compiled.checks == (OVERFLOW,):
+            function = traced(op)
+            results, raised = function.apply(*[values[arg] for arg in args])
+            if function.checks == (OVERFLOW,):
                 overflows.append(raised.pop()[0])
             own = {1 << number: flag for number, (flag, _) in enumerate(raised, len(flags))}
             failed |= own
             values += results
             depends += [functools.reduce(union, [*own, *(depends[arg] for arg in args)], 0)] * len(results)
             flags += raised
-            self.checks += [(op.name, check) for check in compiled.checks if check != OVERFLOW]
+            self.checks += [(op.name, check) for check in function.checks if check != OVERFLOW]
         self.depends = [depends[output] for output in self.graph.outputs]
         if overflows:
             flags.append((functools.reduce(jnp.logical_or, overflows), jnp.int64(0)))
             self.checks.append(("", OVERFLOW))
-        report = jnp.array([(flag.astype(jnp.int64), quoted) for flag, quoted in flags]) if flags else None
-        return [values[output] for output in self.graph.outputs], report
-
-
-class Outcome(NamedTuple):
-    outputs: list[Any]
-    """An array, or the error that spoils it."""
-    error: Exception | None = None
-    """The first error of the run."""
-    overflowed: bool = False
+        report = [jnp.array([(flag.astype(jnp.int64), quoted) for flag, quoted in flags])] if flags else []
+        return [values[output] for output in self.graph.outputs] + report
 
 
 class Program:
     def __init__(self, graph: Graph, donated: tuple[int, ...], device: Any) -> None:
-        packed, self._arguments = ir.pack_scalars(graph)
+        self._arguments = ir.packed_arguments(graph.inputs)
         arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
-        lowered = Lowered(packed, [position for position, i in enumerate(arrays) if i in donated], device)
+        lowered = Lowered(graph, [position for position, i in enumerate(arrays) if i in donated], device)
         small = all(type_.size <= SMALL for type_ in lowered.graph.types())
         self._checks, self._depends = lowered.checks, lowered.depends
         with tracing():
@@ -121,9 +122,9 @@ class Program:
 
     def __call__(self, data: Sequence[Any]) -> Outcome:
         with jax.enable_x64(True):
-            outputs, report = self._executable(*self._arguments(data))
+            outputs = self._executable(*self._arguments(data))
         counters.executions += 1
-        if report is None or not (report := np.asarray(report))[:, 0].any():
+        if not self._checks or not (report := np.asarray(outputs.pop()))[:, 0].any():
             return Outcome(outputs)
         errors = {
             i: check.error(f"{name.removesuffix('.default')}: {check.message.format(quoted)}")

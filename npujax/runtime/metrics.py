@@ -15,6 +15,8 @@ class Metrics:
     """XLA programs run."""
     fallbacks: Counter[str] = field(default_factory=Counter)
     """Calls that ran on torch's CPU kernels, by op name."""
+    reruns: int = 0
+    """Graphs that failed as one program, and were run again op by op."""
 
 
 counters = Metrics()

@@ -11,11 +11,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 
-from npujax.lowering import jaxprs
+from npujax.runtime import jaxprs
 
 _ELEMENTWISE = frozenset(
     "abs add add_any and bitcast_convert_type clamp convert_element_type div eq erf exp expm1 ge gt integer_pow "  # noqa: SIM905
@@ -64,11 +64,7 @@ def _step(equation: Any, operands: list[_Deferred]) -> list[_Deferred]:
     return list(map(_Deferred, jaxprs.evaluate(equation, [x.done for x in operands])))
 
 
-def deferring_transposes(fn: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fn)
-    def program(*inputs: Array) -> Any:
-        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*inputs)
-        outputs = jaxprs.interpret(closed, list(map(_Deferred, inputs)), _step, _Deferred)
-        return jax.tree.unflatten(jax.tree.structure(shapes), [x.done for x in outputs])
-
-    return program
+def defer_transposes(closed: core.ClosedJaxpr) -> Callable[..., Any]:
+    return lambda *inputs: [
+        x.done for x in jaxprs.interpret(closed, [*map(_Deferred, inputs)], _step, _Deferred)
+    ]

@@ -82,6 +82,5 @@ def check_fits(what: str, nbytes: int) -> None:
 
 
 def put(array: np.ndarray | jax.Array, target: Any) -> jax.Array:
-    """On the CPU back end the result may share the buffer, so the caller must give up writing to it."""
     with jax.enable_x64(True):
         return jax.device_put(array, target)

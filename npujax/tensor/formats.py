@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from npujax.backend import bootstrap, private
+from npujax.backend import devices, private
 from npujax.config import settings
 from npujax.formats import rules
 from npujax.formats.ids import INTERNAL, Format, layout_of, parse
 from npujax.formats.packing import physical
-from npujax.npu import devices
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 from npujax.tensor.geometry import contiguous, fills, geometry_of
+from npujax.tensor.memory import align
 from npujax.tensor.storage import allocate, read, storage_of, with_layout, wrap
 from npujax.tensor.transfer import expect_npu
 
@@ -60,8 +60,14 @@ def empty_with_format(
 ) -> Tensor:
     """An uninitialised tensor in this format, whatever `allow_internal_format` says."""
     op = "empty_with_format"
+    if pin_memory:
+        raise RuntimeError(f"{op}: only dense CPU tensors can be pinned")
+    if layout not in (None, torch.strided):
+        raise NotImplementedError(f"{op}: the npu device has no {layout} tensors")
+    devices.init()
     geometry = geometry_of(torch.empty(size, dtype=dtype, device="meta"))
-    with stream.on(devices.index_of(device)):
+    with recorder.on(devices.index_of(device)):
+        align((base_addr_aligned_kb or 0) << 10)
         return allocate(geometry, rules.allocated_format(op, parse(op, acl_format), geometry[1]))
 
 
@@ -70,22 +76,9 @@ def _target(op: str, input: Tensor, acl_format: Any, shape: Sequence[int]) -> Fo
     return rules.cast_format(op, get_npu_format(input), wanted, tuple(shape), settings.current())
 
 
-@private.hidden_from_dynamo
-def _cast(input: Tensor, acl_format: int) -> Tensor:
-    with stream.on(input.device.index):
-        target = _target("npu_format_cast", input, acl_format, input.shape)
-        result = wrap(
-            with_layout(read(input), layout_of(target)), contiguous(input.dtype, input.shape), target
-        )
-        stream.step()
-    return result
-
-
-_library = bootstrap.library("npu", "FRAGMENT")
-_library.define("npu_format_cast(Tensor self, int acl_format) -> Tensor")
-_library.impl("npu_format_cast", _cast, "PrivateUse1")
-_library.impl("npu_format_cast", lambda input, acl_format: input.new_empty(input.shape), "Meta")
-torch.library.register_autograd("npu::npu_format_cast", lambda ctx, grad: (grad, None), lib=_library)
+def converted(input: Tensor, acl_format: int) -> Tensor:
+    target = _target("npu_format_cast", input, acl_format, input.shape)
+    return wrap(with_layout(read(input), layout_of(target)), contiguous(input.dtype, input.shape), target)
 
 
 def _check_hints(op: str, customize_dtype: Any, input_dtype: Any) -> None:
@@ -128,11 +121,11 @@ def npu_format_cast_(
     if isinstance(acl_format, Tensor):
         expect_npu(op, acl_format)
         return input.copy_(acl_format)
-    with stream.on(input.device.index):
+    with recorder.on(input.device.index):
         storage = storage_of(input)
         held = geometry_of(input) if fills(geometry_of(input), storage.nbytes) else storage.geometry
         storage.recast(held, _target(op, input, acl_format, held[1]))
-        stream.step()
+        recorder.step()
     return input
 
 
@@ -151,7 +144,7 @@ def restore_tag(tensor: Tensor, metadata: dict[str, bool]) -> None:
         _, name, dtype, *numbers = key.split("/")
         shape, stride = (tuple(int(n) for n in text.split(",") if n) for text in numbers)
         geometry = (getattr(torch, dtype.removeprefix("torch.")), shape, stride)
-        with stream.on(tensor.device.index):
+        with recorder.on(tensor.device.index):
             if not fills(geometry, storage_of(tensor).nbytes):
                 raise RuntimeError(f"torch.load: the saved format {key!r} does not fit its storage")
             storage_of(tensor).recast(geometry, parse("torch.load", Format[name]))

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import ClassVar
+import math
 
 import torch
 
 from npujax.config import settings
 
 _ALIGNMENT = 512
+_next_address = 1 << 62  # No process can map these addresses, so a stray read cannot go unnoticed.
 
 
 class Memory:
-    provisional: ClassVar[Callable[[], bool]] = bool
-    """Whether the storages now being made only serve to work out a plan. They break no limit or record."""
-
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, fraction: float = 1.0) -> None:
         self.device = torch.device("npu", index)
-        self.fraction = 1.0  # Of the chip's memory, that this process may use.
-        self.allocated = 0
-        self.peak = 0
+        self.fraction = fraction  # Of the chip's memory, that this process may use.
+        self.allocated = self.peak = 0
         self.reset_totals()
-        # No process can map these addresses, so a stray read cannot go unnoticed.
-        self._next = (1 << 62) + (index << 56)
 
     def reset_totals(self) -> None:
         self.claimed = self.freed = self.refusals = 0
@@ -33,13 +27,17 @@ class Memory:
         """A negative number gives memory back."""
         if nbytes <= 0:
             self.freed -= nbytes
-        elif self.allocated + nbytes > self.limit() and not Memory.provisional():
+        elif self.allocated + nbytes > self.limit():
             raise self._refuse(nbytes)
         else:
             self.claimed += nbytes
         self.allocated += nbytes
-        if self.allocated > self.peak and not Memory.provisional():
-            self.peak = self.allocated
+        self.peak = max(self.peak, self.allocated)
+
+    def borrow(self, nbytes: int) -> None:
+        """Account for memory that is taken and given back within one call."""
+        self.claim(nbytes)
+        self.claim(-nbytes)
 
     def limit(self) -> float:
         return settings.current().chip.memory * self.fraction
@@ -53,10 +51,22 @@ class Memory:
             f"{readable(chip.memory)}{share}, and {readable(self.allocated)} is allocated)"
         )
 
-    def address(self, nbytes: int) -> int:
-        address = self._next
-        self._next += (nbytes // _ALIGNMENT + 1) * _ALIGNMENT
-        return address if nbytes else 0
+
+def scratch(index: int) -> Memory:
+    """An account with no limit, for storages that only serve to work out a plan."""
+    return Memory(index, math.inf)
+
+
+def address(nbytes: int) -> int:
+    global _next_address
+    start, _next_address = _next_address, _next_address + (nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+    return start if nbytes else 0
+
+
+def align(boundary: int) -> None:
+    """Make the next address a multiple of this, unless it is 0."""
+    global _next_address
+    _next_address += -_next_address % math.lcm(boundary or 1, _ALIGNMENT)
 
 
 def readable(nbytes: float) -> str:

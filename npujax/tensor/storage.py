@@ -7,8 +7,6 @@ points at a made-up address and carries our `Storage` as an attribute.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import ClassVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,26 +17,22 @@ from npujax.formats.ids import INTERNAL, Format, layout_of
 from npujax.formats.packing import physical
 from npujax.formats.rules import default_format
 from npujax.graph import Op, Type, Value, primitive, scalar
-from npujax.lowering.strided import window
+from npujax.graph.window import window
 from npujax.precision import can_overflow, is_float
-from npujax.runtime import xla
-from npujax.runtime.stream import stale, stream
+from npujax.runtime.recorder import recorder, stale
 from npujax.tensor.dtypes import TORCH, to_numpy
 from npujax.tensor.geometry import Geometry, extent, fills, flat, memory_order
-from npujax.tensor.memory import memory_of
+from npujax.tensor.memory import address, memory_of
 
 
 class Storage:
     """The value has the logical shape of `geometry`, which is dense. None stands for uninitialised memory."""
 
-    observer: ClassVar[Callable[..., None] | None] = None
-    """Told of each access while an NPUGraph is captured."""
-
     __slots__ = ("__weakref__", "claimed", "format", "geometry", "memory", "nbytes", "value")
 
     def __init__(self, geometry: Geometry, format_: Format, value: Value | None = None) -> None:
         self.value: Value | None = None
-        self.memory = memory_of(stream.index)
+        self.memory = recorder.context.scratch or memory_of(recorder.index)
         self.nbytes = self.claimed = 0  # Only the second counts the padding.
         self.rebind(geometry, format_, value)
 
@@ -50,8 +44,8 @@ class Storage:
         self.assign(value)
 
     def assign(self, value: Value | None) -> None:
-        if Storage.observer is not None:
-            Storage.observer(self, reading=False)
+        if (capture := recorder.context.capture) is not None:
+            capture.touch(self, reading=False)
         if value is not None:
             value.hold()  # First: after a Ctrl-C between the two, a spare hold does no harm.
         old, self.value = self.value, value
@@ -70,23 +64,23 @@ class Storage:
         return type_of(self.geometry, self.format)
 
     def current(self) -> Value:
-        if Storage.observer is not None:
-            Storage.observer(self, reading=True)
+        if (capture := recorder.context.capture) is not None:
+            capture.touch(self, reading=True)
         if self.value is None:
             return emit("zeros", self.type)
         if self.value.error is not None:
             raise stale(self.value.error)
         return self.value
 
-    def guarded(self, value: Value, geometry: Geometry, offset: int) -> Value:
+    def or_unchanged(self, value: Value, geometry: Geometry, offset: int) -> Value:
         """What to write to a view, so that it stays as it is if a check behind `value` fails."""
-        if not value.risky or self.value is None or self.value.error is not None or stream.capturing:
+        if not value.unchecked or self.value is None or self.value.error is not None or recorder.capturing:
             return value
-        return emit("guard", value.type, _view(self.value, self.geometry, geometry, offset), value)
+        return emit("rollback", value.type, _view(self.value, self.geometry, geometry, offset), value)
 
     def untyped(self) -> UntypedStorage:
         """A new torch storage object for this storage."""
-        untyped = private.storage_at(self.memory.address(self.nbytes), self.memory.device, self.nbytes)
+        untyped = private.storage_at(address(self.nbytes), self.memory.device, self.nbytes)
         untyped._npujax = self  # type: ignore[attr-defined]
         return untyped
 
@@ -124,15 +118,17 @@ def allocate(geometry: Geometry, format_: Format | None = None) -> Tensor:
 
 @functools.lru_cache(maxsize=8192)
 def _primitive(name: str, operands: tuple[Type, ...], result: Type, static: tuple[object, ...]) -> Op:
-    xla.check_fits(f"a {TORCH[result.dtype]} tensor of size {list(result.shape)}", result.nbytes)
-    pointwise = name in ("convert", "guard", "conjugate", "negate")
+    recorder.executor.check_fits(
+        f"a {TORCH[result.dtype]} tensor of size {list(result.shape)}", result.nbytes
+    )
+    pointwise = name in ("convert", "rollback", "conjugate", "negate")
     return primitive(name, operands, result, *static, pointwise=pointwise, may_overflow=name == "saturate")
 
 
 def emit(name: str, result: Type, *operands: Value, static: tuple[object, ...] = ()) -> Value:
     """Record one of the IR's own ops."""
     op = _primitive(name, tuple([value.type for value in operands]), result, static)
-    return stream.trace.record(op, operands)[0]
+    return recorder.trace.record(op, operands)[0]
 
 
 def with_layout(value: Value, layout: Format | None) -> Value:
@@ -201,7 +197,7 @@ def write(tensor: Tensor, value: Value) -> None:
         return
     storage, offset = storage_of(tensor), int(tensor.storage_offset())
     held, layout = storage.geometry, storage.format if storage.format in INTERNAL else None
-    value = storage.guarded(_resolve_bits(tensor, with_dtype(value, tensor.dtype)), geometry, offset)
+    value = storage.or_unchanged(_resolve_bits(tensor, with_dtype(value, tensor.dtype)), geometry, offset)
     if geometry == held or fills(geometry, storage.nbytes):
         storage.assign(with_layout(_view(value, geometry, held, 0), layout))
     else:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import jax
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from npujax.backend import devices
 from npujax.formats.rules import default_format
 from npujax.graph import Value
-from npujax.npu import devices
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 from npujax.tensor.dtypes import TORCH, to_numpy
 from npujax.tensor.geometry import contiguous
 from npujax.tensor.storage import read, storage_of, with_layout, wrap
+
+if TYPE_CHECKING:
+    import jax
 
 
 def _as_numpy(tensor: Tensor) -> np.ndarray:
@@ -27,12 +31,12 @@ def _as_numpy(tensor: Tensor) -> np.ndarray:
 
 def upload(tensor: Tensor) -> Value:
     staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return stream.upload(_as_numpy(staged))
+    return recorder.upload(_as_numpy(staged))
 
 
 def fetch(tensor: Tensor) -> np.ndarray:
     """An npu tensor's values. Read-only, and only to be kept for a moment: it may be the device's buffer."""
-    return np.asarray(stream.fetch(with_layout(read(tensor), None)))
+    return np.asarray(recorder.fetch(with_layout(read(tensor), None)))
 
 
 def download(source: Tensor, target: Tensor) -> None:
@@ -56,27 +60,30 @@ def expect_npu(op: str, tensor: object) -> None:
 def physical(tensor: Tensor) -> np.ndarray:
     """A copy of the array behind an npu tensor's whole storage, in its storage shape, padding included."""
     expect_npu("npujax.physical", tensor)
-    with stream.on(tensor.device.index):
-        return np.array(stream.fetch(storage_of(tensor).current()))
+    with recorder.on(tensor.device.index):
+        return np.array(recorder.fetch(storage_of(tensor).current()))
 
 
 def to_jax(tensor: Tensor) -> jax.Array:
     """An npu tensor's logical values as a JAX array. Later writes to the tensor do not reach it."""
     expect_npu("npujax.to_jax", tensor)
-    with stream.on(tensor.device.index):
+    with recorder.on(tensor.device.index):
         value = with_layout(read(tensor), None)
-        array = stream.fetch(value)
+        array = recorder.fetch(value)
         value.hold()  # For good, so that no program takes over the buffer.
         return array
 
 
 def from_jax(array: jax.Array) -> Tensor:
     """An npu tensor with a JAX array's values. Writes to the tensor do not reach the array."""
+    import jax
+
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         raise TypeError(f"npujax.from_jax: expected a concrete jax.Array, but got {type(array).__name__}")
     if array.dtype not in TORCH:
         raise TypeError(f"npujax.from_jax: torch has no dtype for {array.dtype}")
-    with stream.on(devices.current_device()):
-        value = stream.upload(array)
+    devices.init()
+    with recorder.on(devices.current_device()):
+        value = recorder.upload(array)
         value.hold()
         return wrap(value, contiguous(TORCH[array.dtype], array.shape), default_format(array.ndim))

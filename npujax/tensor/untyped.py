@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from npujax.backend import private
+from npujax.backend import tricks
 from npujax.formats.rules import default_format
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 from npujax.tensor.geometry import flat
+from npujax.tensor.memory import address
 from npujax.tensor.storage import Storage
 
 
@@ -30,7 +29,7 @@ def new(self: UntypedStorage) -> UntypedStorage:
 def clone(self: UntypedStorage) -> UntypedStorage:
     """Values are immutable, so the copy can share one. It keeps the format too."""
     source: Storage = self._npujax  # type: ignore[attr-defined]
-    with stream.on(self.device.index):
+    with recorder.on(self.device.index):
         return Storage(source.geometry, source.format, source.value).untyped()
 
 
@@ -39,22 +38,12 @@ def resize_(self: UntypedStorage, nbytes: int) -> UntypedStorage:
     if not isinstance(nbytes, int) or nbytes < 0:
         raise RuntimeError(f"resize_: a storage's size is an int that is not negative, but got {nbytes!r}")
     storage: Storage = self._npujax  # type: ignore[attr-defined]
-    with stream.on(self.device.index):
+    with recorder.on(self.device.index):
         if nbytes != storage.nbytes:
             storage.recast(flat(storage.geometry[0], nbytes), default_format(1))
         if nbytes != self.nbytes():
-            for offset, word in zip(_fields(), (storage.memory.address(nbytes), nbytes)):
-                ctypes.c_int64.from_address(self._cdata + offset).value = word
+            tricks.rebase(self, address(nbytes), nbytes)
     return self
-
-
-@functools.cache
-def _fields() -> tuple[int, ...]:
-    """Where torch's C++ keeps a storage's address and size. Python has no call that changes them."""
-    marks = (0x1234_5678_9A00, 0x0FED_CBA9_8765)
-    probe = private.storage_at(marks[0], torch.device("cpu"), marks[1])
-    words = list((ctypes.c_int64 * 10).from_address(probe._cdata))
-    return tuple(8 * words.index(mark) for mark in marks)
 
 
 def write_file(self: UntypedStorage, *args: Any) -> None:

@@ -28,12 +28,12 @@ def test_a_storage_attribute_lives_exactly_as_long_as_the_storage():
 
 
 def test_structured_kernels_infer_without_recording():
-    from npujax.runtime.stream import stream
+    from npujax.runtime.recorder import recorder
 
     x = torch.ones(2, 3, dtype=torch.int32).npu().t()
-    length = stream.trace.length
+    length = recorder.trace.length
     result = infer.results(aten.add.Tensor, (x, 0.5), {})
-    assert (result.dtype, result.stride(), stream.trace.length) == (torch.float32, (1, 3), length)
+    assert (result.dtype, result.stride(), recorder.trace.length) == (torch.float32, (1, 3), length)
 
 
 def test_schemas_lead_from_mutating_ops_to_functional_ones():

@@ -8,7 +8,7 @@ from torch import nn
 
 import npujax
 from against_cpu import assert_close, gradients
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_compiler_config_takes_options():
 def test_a_warm_call_records_one_node(monkeypatch):
     compiled, x = torch.compile(lambda x: x.sin().mul(2).cos().add(3), backend="npu"), torch.rand(3).npu()
     compiled(x)
-    monkeypatch.setattr(stream, "observers", [graphs := []])
+    monkeypatch.setattr(recorder, "observers", [graphs := []])
     compiled(x)
     assert [len(graph.nodes) for graph in graphs] == [1]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import npujax
-from npujax.dispatch import catalogue, routes
+from npujax.dispatch import catalogue, define
 from npujax.lowering.registry import lowering
 
 library = torch.library.Library("npujax_test", "DEF")
@@ -35,9 +35,9 @@ def test_an_op_has_one_route():
     with pytest.raises(ValueError, match="already has"):
         lowering("mm.default")(lambda a, b: a)
     with pytest.raises(ValueError, match="already has"):
-        routes.decomposition("mm")(lambda a, b: a)
+        define.composite("mm")(lambda a, b: a)
     with pytest.raises(ValueError, match="lose its gradient"):
-        routes.decomposition("linear.default")(lambda a, b: a)
+        define.host("linear.default")(lambda a, b: a)
 
 
 def test_no_core_op_falls_back():

@@ -4,7 +4,7 @@ import torch
 
 from npujax import graph as ir
 from npujax.runtime import compiler
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 VECTOR = ir.Type((2,), np.dtype("float32"))
 NEGATE = ir.primitive("negate", [VECTOR], VECTOR)
@@ -52,11 +52,11 @@ def test_the_validator_rejects(graph):
 
 def test_every_pass_leaves_a_valid_graph(monkeypatch):
     torch.npu.config.allow_internal_format = True
-    monkeypatch.setattr(stream, "observers", [graphs := []])
+    monkeypatch.setattr(recorder, "observers", [graphs := []])
     x = torch.rand(2, 3, 4, 5).half().npu().npu_format_cast(3)
     x[0].mul_(x[torch.tensor([1])][0] + 0.5)
     ((x * x).softmax(1) @ x.mT).std().item()
     assert graphs
     for graph in graphs:
-        for _, stage in compiler.stages(ir.pack_scalars(graph)[0]):
+        for _, stage in compiler.stages(graph):
             ir.validate(stage)

@@ -8,7 +8,7 @@ import pytest
 from npujax import cli
 from npujax.parity import script
 from npujax.parity.records import Row, Site
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 SQUARE = """
     import sys, torch, torch_npu
@@ -27,7 +27,7 @@ def compare(tmp_path):
         return code, json.loads((tmp_path / "r.json").read_text())["runs"][0]
 
     yield run
-    stream.overflow_flag(clear=True)
+    recorder.overflow_flag(clear=True)
 
 
 def test_parity_exits_with_0(compare, capsys):

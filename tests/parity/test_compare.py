@@ -15,11 +15,11 @@ from torch.nn import functional as F
 
 import npujax
 from npujax.dispatch import calls
-from npujax.lowering import kernel, registry
+from npujax.lowering import registry, tracing
 from npujax.parity.measures import measure
 from npujax.parity.shadowing import shadow
 from npujax.runtime import compiler, programs
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 from npujax.testing import assert_parity
 
 X = torch.linspace(-2, 2, 32).reshape(4, 8)
@@ -37,9 +37,9 @@ class Net(nn.Module):
 
 def forget_programs():
     calls._plans.clear()
-    kernel._kernel.cache_clear()
+    tracing._traced.cache_clear()
     programs.compiled.cache_clear()
-    programs.whole.cache_clear()
+    programs.uncut.cache_clear()
 
 
 @contextlib.contextmanager
@@ -177,14 +177,14 @@ class Energy(nn.Module):
 @pytest.mark.parametrize(("chip", "kind"), [("Ascend910B3", "overflow"), ("Ascend910A", "saturation")])
 def test_an_overflow_gets_a_remedy_that_works(chip, kind):
     model = Net(Energy()).half()
-    stream.overflow_flag(clear=True)
+    recorder.overflow_flag(clear=True)
     report = npujax.compare(model, X.half(), chips=chip)
     assert (report.finding.kind, report.remedy.modules) == (kind, ("middle",))
     assert report.finding.row.headroom < 1 and "large * large" in report.verdict
     expected = copy.deepcopy(model).float()(X)
     with npujax.configure(chip=chip):
         cured = report.remedy.apply(model).npu()(X.half().npu())
-        assert not stream.overflow_flag(clear=False)
+        assert not recorder.overflow_flag(clear=False)
     torch.testing.assert_close(cured.cpu().float(), expected, rtol=2e-3, atol=2e-3)
 
 

@@ -24,7 +24,7 @@ CRASHES = {
 
 PRELUDE = """
 import copy, io, os, signal, sys, traceback, torch
-import jax, npujax.dispatch.kernels
+torch.ops.npu.npu_swiglu  # Loads JAX and the kernels, but does not start the device.
 from _thread import interrupt_main
 from contextlib import suppress
 from operator import call

@@ -8,27 +8,26 @@ from typing import Any
 import torch
 
 from npujax import npu
-from npujax.backend import pinned as _pinned
+from npujax.backend import lifecycle as _lifecycle
 from npujax.config.dtype_codes import ASCEND_CODES
 from npujax.formats.ids import Format
 from npujax.npu.utils import npu_alloc_float_status, npu_clear_float_status, npu_get_float_status
+from npujax.tensor.formats import (
+    empty_with_format,
+    get_npu_format,
+    get_storage_size,
+    npu_format_cast,
+    npu_format_cast_,
+)
 from torch_npu import utils
 
 __version__ = torch.__version__.partition("+")[0]
 
-_pinned.factories.apply()
+_lifecycle.requested.reach()
 
 for _name, _module in list(sys.modules.items()):
     if f"{_name}.".startswith("npujax.npu."):
         sys.modules[_name.replace("npujax", "torch_npu", 1)] = _module
-
-_NEED_JAX = dict.fromkeys(
-    ("empty_with_format", "get_npu_format", "get_storage_size", "npu_format_cast", "npu_format_cast_"),
-    "npujax.tensor.formats",
-)
-_NEED_JAX |= dict.fromkeys(
-    ("npu_apply_adam", "npu_apply_adam_w", "npu_bert_apply_adam"), "npujax.ops.ascend_adam"
-)
 
 
 def __getattr__(name: str) -> Any:
@@ -37,9 +36,9 @@ def __getattr__(name: str) -> Any:
     if not name.startswith("__"):
         if importlib.util.find_spec(f"{__name__}.{name}") is not None:
             return importlib.import_module(f"{__name__}.{name}")
-        npu.init()
-        if name in _NEED_JAX:
-            return getattr(importlib.import_module(_NEED_JAX[name]), name)
+        if name in ("npu_apply_adam", "npu_apply_adam_w", "npu_bert_apply_adam"):
+            _lifecycle.loaded.reach()
+            return getattr(importlib.import_module("npujax.ops.ascend_adam"), name)
         for ops in (torch.ops.npu, torch.ops.atb):
             if hasattr(ops, name):
                 return getattr(ops, name)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
+from torch import Tensor
 
 from npujax.graph import Type
 from npujax.lowering.checks import require
 from npujax.lowering.domains import on_floats, on_inexact, on_integers, on_reals
 from npujax.lowering.primitives import cast
-from npujax.lowering.registry import pointwise
+from npujax.lowering.registry import Target, pointwise
 from npujax.precision import Precision
 
 Number = Array | float
@@ -152,15 +154,20 @@ def power(base: Array, exponent: Array) -> Array:
     return (_integer_power if _is_integer(base) else lax.pow)(*jnp.broadcast_arrays(base, exponent))
 
 
-@pointwise("pow.Tensor_Scalar", static=("exponent",))
+def _picks_algorithm(exponent: Any) -> bool:
+    """torch has to see a negative integer too, which it refuses for an integer base."""
+    return exponent in SIMPLE_EXPONENTS or (isinstance(exponent, int) and exponent < 0)
+
+
+@pointwise("pow.Tensor_Scalar", static_if={"exponent": _picks_algorithm})
 def constant_power(x: Array, exponent: Any) -> Array:
+    if isinstance(exponent, Array) or exponent not in SIMPLE_EXPONENTS:
+        return power(x, jnp.asarray(exponent, x.dtype))
     if exponent in (0, 1):
         return x if exponent else jnp.ones_like(x)
     if exponent in (0.5, -0.5):
         return lax.sqrt(x) if exponent == 0.5 else lax.rsqrt(x)
-    if exponent in SIMPLE_EXPONENTS or _is_integer(x):
-        return lax.integer_pow(x, int(exponent.real))
-    return power(x, jnp.asarray(exponent, x.dtype))
+    return lax.integer_pow(x, int(exponent.real))
 
 
 @pointwise("ldexp", precision=Precision.WIDEN)
@@ -210,11 +217,19 @@ def logaddexp2(x: Array, y: Array) -> Array:
     return jnp.logaddexp2(x, y)
 
 
-@pointwise("complex", precision=Precision.WIDEN)
+def _check_parts(op: Any, first: Tensor, second: Tensor) -> None:
+    if first.dtype not in (torch.float16, torch.float32, torch.float64) or second.dtype != first.dtype:
+        raise RuntimeError(
+            f"{op.name()}: Expected both inputs to be Half, Float or Double tensors of one type, but got "
+            f"{first.dtype} and {second.dtype}"
+        )
+
+
+@pointwise("complex", check=_check_parts, precision=Precision.WIDEN, target=Target.EXACT_DTYPE)
 def complex_(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imag))
 
 
-@pointwise("polar", precision=Precision.WIDEN)
+@pointwise("polar", check=_check_parts, precision=Precision.WIDEN, target=Target.EXACT_DTYPE)
 def polar(radius: Array, angle: Array) -> Array:
     return lax.complex(radius * lax.cos(angle), radius * lax.sin(angle))

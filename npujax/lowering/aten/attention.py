@@ -7,15 +7,20 @@ when both are in one program.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
+from torch import Tensor
 
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Dtypes, Typed, lowering
 from npujax.precision import Precision
 
+_OPERANDS = """Tensor query, Tensor keys, Tensor values, Tensor? bias, Tensor? kept, float dropout, bool causal,
+    float? scale"""
+_DIFFERENTIABLE = ("query", "keys", "values", "bias")
 MAX_SCORES = 1 << 26
 """Past this many scores, the queries are taken a block at a time."""
 
@@ -35,7 +40,47 @@ def _per_query_head(x: Array, query: Array) -> Array:
     return jnp.repeat(x, query.shape[-3] // x.shape[-3], -3)
 
 
-@lowering("npujax::attention", precision=Precision.MATMUL, meta=False)
+def _in_pieces(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Any,
+    kept: Any,
+    p: float,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """The same function from ops that autograd can differentiate any number of times."""
+    if query.ndim > 2:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if bias is not None:
+        scores = scores.where(bias, -math.inf) if bias.dtype is torch.bool else scores + bias
+    if causal:
+        scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    weights = torch.ops.aten._safe_softmax(scores, -1).to(value.dtype)
+    return (weights if kept is None else weights * kept * (1 / (1 - p) if p < 1 else 0)) @ value
+
+
+def _gradients(cotangents: dict[int, Tensor], wanted: list[tuple[str, None]], /, **arguments: Any) -> Any:
+    names = [name for name, _ in wanted]
+    if not torch.is_grad_enabled():
+        found = torch.ops.npujax.attention_backward.default(
+            cotangents[0], *arguments.values(), "bias" in names
+        )
+        return [found[_DIFFERENTIABLE.index(name)] for name in names]
+    # An alias for each role, or a tensor that is both query and key would get its gradient twice.
+    arguments |= {name: arguments[name].view_as(arguments[name]) for name in names}
+    result = _in_pieces(*arguments.values())
+    return torch.autograd.grad(result, [arguments[name] for name in names], cotangents[0], create_graph=True)
+
+
+@lowering(
+    schema=f"npujax::attention({_OPERANDS}) -> Tensor",
+    grad=_gradients,
+    meta=lambda query, values: query.new_empty((*query.shape[:-1], values.shape[-1])),
+    precision=Precision.MATMUL,
+)
 def attention(
     query: Array,
     keys: Array,
@@ -53,8 +98,8 @@ def attention(
 
     def attend(first: Array | int, count: int) -> Array:
         def rows(x: Array) -> Array:
-            whole = x.ndim < 2 or x.shape[-2] in (1, count)
-            return x if whole else lax.dynamic_slice_in_dim(x, first, count, x.ndim - 2)
+            shared = x.ndim < 2 or x.shape[-2] in (1, count)
+            return x if shared else lax.dynamic_slice_in_dim(x, first, count, x.ndim - 2)
 
         scores = jnp.einsum("...qe,...ke->...qk", rows(query), keys) * scale
         if bias is not None and bias.dtype == bool:
@@ -78,20 +123,13 @@ def attention(
     return jnp.concatenate([result, attend(length - tail, tail)], -2) if tail else result
 
 
-@lowering("npujax::attention_backward", precision=Precision.MATMUL, meta=False, wide=(3,))
-def attention_backward(
-    grad: Array,
-    query: Array,
-    keys: Array,
-    values: Array,
-    bias: Array | None,
-    kept: Array | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    for_bias: bool,
-) -> Sequence[Array]:
-    def forward(q: Array, k: Array, v: Array, b: Array | None = bias) -> Array:
-        return attention(q, k, v, b, kept, dropout, causal, scale)
-
-    return list(jax.vjp(forward, query, keys, values, *[bias] * for_bias)[1](grad))
+@lowering(
+    schema=f"npujax::attention_backward(Tensor grad, {_OPERANDS}, bool for_bias) -> Tensor[]",
+    meta=lambda for_bias, **x: [x[name].new_empty(x[name].shape) for name in _DIFFERENTIABLE[: 3 + for_bias]],
+    forwards=attention,
+    precision=Precision.MATMUL,
+)
+def attention_backward(grad: Array, for_bias: bool, dtypes: Dtypes, **arguments: Any) -> list[Typed]:
+    primals = {name: arguments[name] for name in _DIFFERENTIABLE[: 3 + for_bias]}
+    (gradients,) = jax.vjp(lambda primals: attention(**arguments | primals), primals)[1](grad)
+    return [Typed(gradients[name], dtypes[name]) for name in primals]

@@ -1,4 +1,4 @@
-"""Batch normalisation: whole, and in the pieces between which SyncBatchNorm communicates."""
+"""Batch normalisation: as one op, and in the pieces between which SyncBatchNorm communicates."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from jax import Array, lax
 
 from npujax.graph import Type
 from npujax.lowering.aten.norms import (
-    Gradients,
+    Results,
     affine,
     masked,
     moments,
     require_floating,
     standardise_backward,
+    typed_as,
 )
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Dtypes, lowering
 
 _UPDATES: dict[str, Any] = {
     "meta": False,
@@ -72,8 +73,8 @@ def normalise(
     return affine(x - mean, affine(invstd, weight), bias)
 
 
-@lowering("native_batch_norm", wide=(1, 2), **_UPDATES)
-def batch_norm_training(
+@lowering("native_batch_norm", wide=(1, 2), channels_last="input", **_UPDATES)
+def batch_norm(
     x: Array,
     weight: Array | None,
     bias: Array | None,
@@ -82,25 +83,35 @@ def batch_norm_training(
     training: bool,
     momentum: Array,
     eps: float,
-) -> Updated:
+    *,
+    dtypes: Dtypes,
+    ideal: bool,
+) -> Results:
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("running_mean and running_var must either both be None or neither be None")
     _per_channel(x, running_mean, running_var)
-    if not x.size:
-        raise RuntimeError(f"batch_norm: input tensor must have at least one element, but is {list(x.shape)}")
-    mean, variance = _statistics(x)
-    invstd = _invstd(variance, eps)
-    running = _blended((running_mean, running_var), mean, variance, x.size // mean.size, momentum)
-    return normalise(x, weight, bias, mean, invstd, eps), mean, invstd, *running
+    running: Updated = (None, None)
+    if training:
+        if not x.size:
+            raise RuntimeError(
+                f"batch_norm: input tensor must have at least one element, but is {list(x.shape)}"
+            )
+        mean, variance = _statistics(x)
+        invstd = _invstd(variance, eps)
+        running = _blended((running_mean, running_var), mean, variance, x.size // mean.size, momentum)
+    elif running_mean is None or running_var is None:
+        raise RuntimeError("batch_norm: running_mean and running_var must be defined in evaluation mode")
+    else:
+        mean, invstd = running_mean, lax.rsqrt(running_var + eps)
+    saved: Any = (mean, invstd)
+    if ideal:
+        saved = typed_as(
+            dtypes, "weight bias running_mean input", *(saved if training else [mean.ravel()[:0]] * 2)
+        )
+    return normalise(x, weight, bias, mean, invstd, eps), *saved, *running
 
 
-@lowering("_native_batch_norm_legit_no_training", meta=False, wide=(1, 2), runtime=("momentum",))
-def batch_norm_inference(
-    x: Array, weight: Array | None, bias: Array | None, mean: Array, var: Array, momentum: Array, eps: float
-) -> tuple[Array, Array, Array]:
-    invstd = lax.rsqrt(var + eps)
-    return normalise(x, weight, bias, mean, invstd, eps), mean, invstd
-
-
-@lowering("native_batch_norm_backward", meta=False, wide=(1, 2))
+@lowering("native_batch_norm_backward", meta=False, channels_last="input")
 def batch_norm_backward(
     grad: Array,
     x: Array,
@@ -112,13 +123,15 @@ def batch_norm_backward(
     training: bool,
     eps: float,
     mask: Sequence[bool],
-) -> Gradients:
+    *,
+    dtypes: Dtypes,
+) -> Results:
     if not training:
         mean, invstd = running_mean, lax.rsqrt(running_var + eps)
     weight, mean, invstd = _per_channel(x, weight, mean, invstd)
     y, scale, over = (x - mean) * invstd, affine(invstd, weight), _others(x)
     grad_x = standardise_backward(grad, y, scale, over) if training else grad * scale
-    return masked(mask, grad_x, (grad * y).sum(over), grad.sum(over))
+    return masked(mask, grad_x, *typed_as(dtypes, "weight input", (grad * y).sum(over), grad.sum(over)))
 
 
 @lowering("batch_norm_stats", meta=False, wide=(0, 1))
@@ -128,11 +141,20 @@ def stats(x: Array, eps: float) -> tuple[Array, Array]:
 
 
 @lowering("batch_norm_update_stats", wide=(0, 1), **_UPDATES)
-def update_stats(x: Array, running_mean: Array | None, running_var: Array | None, momentum: Array) -> Updated:
+def update_stats(
+    x: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+    momentum: Array,
+    *,
+    dtypes: Dtypes,
+    ideal: bool,
+) -> Results:
     _per_channel(x, running_mean, running_var)
     mean, variance = _statistics(x)
     count = x.size // max(mean.size, 1)
-    return mean, variance, *_blended((running_mean, running_var), mean, variance, count, momentum)
+    batch = typed_as(dtypes, "running_mean input", mean, variance) if ideal else (mean, variance)
+    return *batch, *_blended((running_mean, running_var), mean, variance, count, momentum)
 
 
 @lowering(
@@ -165,13 +187,27 @@ def gather_stats(
     return mean, lax.rsqrt(variance + eps), *running
 
 
-@lowering("batch_norm_backward_reduce", meta=False, wide=(0, 1, 2, 3), shape_only=("weight",))
+@lowering("batch_norm_backward_reduce", meta=False, wide=(0, 1))
 def backward_reduce(
-    grad: Array, x: Array, mean: Array, invstd: Array, weight: object, for_x: bool, for_w: bool, for_b: bool
-) -> Gradients:
+    grad: Array,
+    x: Array,
+    mean: Array,
+    invstd: Array,
+    weight: Array | None,
+    for_x: bool,
+    for_w: bool,
+    for_b: bool,
+    *,
+    dtypes: Dtypes,
+) -> Results:
     (mean,) = _per_channel(x, mean)
     total, centred = grad.sum(_others(x)), (grad * (x - mean)).sum(_others(x))
-    return masked((for_x, for_x, for_w, for_b), total, centred, centred * invstd, total)
+    return masked(
+        (for_x, for_x, for_w, for_b),
+        total,
+        centred,
+        *typed_as(dtypes, "weight mean", centred * invstd, total),
+    )
 
 
 @lowering("batch_norm_backward_elemt", meta=False)

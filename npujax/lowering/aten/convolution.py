@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
+from torch import Tensor
 
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -226,7 +228,21 @@ def _as_kernel(weight: Array) -> Array:
     return jnp.moveaxis(weight, (0, 1), (-1, -2))
 
 
-@lowering("convolution", precision=Precision.CONV, meta=False)
+def check_dtypes(x: Tensor, **others: Tensor | None) -> None:
+    """A lowering cannot tell, since it gets half tensors widened."""
+    if x.dtype is torch.bool:
+        raise NotImplementedError("convolution is not implemented for torch.bool")
+    for name, other in others.items():
+        if other is not None and other.dtype is not x.dtype:
+            raise RuntimeError(f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same")
+
+
+@lowering(
+    "convolution",
+    check=lambda op, x, weight, bias, *_: check_dtypes(x, weight=weight, bias=bias),
+    precision=Precision.CONV,
+    meta=False,
+)
 def convolution(
     x: Array,
     weight: Array,
@@ -254,7 +270,7 @@ def convolution(
     return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
 
 
-@lowering("convolution_backward", precision=Precision.CONV, meta=False)
+@lowering("npujax::convolution_backward", precision=Precision.CONV, meta=False)
 def convolution_backward(
     grad: Array,
     x: Array,
@@ -267,7 +283,7 @@ def convolution_backward(
     output_padding: Ints,
     groups: int,
     output_mask: Sequence[bool],
-) -> tuple[Array | None, Array | None]:
+) -> tuple[Array | None, ...]:
     """The gradients of the input and the weight. The bias's is a plain sum, which is not the cube unit's."""
     sweep = _sweep(x, weight, stride, padding, dilation, groups)
     if grad.shape != (shape := _output_shape(x, weight, sweep, transposed, output_padding)):
@@ -275,9 +291,9 @@ def convolution_backward(
             f"convolution_backward: expected grad_output of size {list(shape)}, but got {list(grad.shape)}"
         )
     if not grad.size:
-        return jnp.zeros_like(x) if output_mask[0] else None, jnp.zeros_like(weight) if output_mask[
-            1
-        ] else None
+        return tuple(
+            jnp.zeros_like(like) if wanted else None for like, wanted in zip((x, weight), output_mask)
+        )
     grad, x, kernel = _channels_last(grad), _channels_last(x), _as_kernel(weight)
     grad_x = grad_weight = None
     if output_mask[0]:

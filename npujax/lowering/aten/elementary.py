@@ -33,7 +33,6 @@ def _sign(x: Array) -> Array:
 
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
-    "_conj_physical": jnp.conj,
     "acos": lax.acos,
     "acosh": lax.acosh,
     "asin": lax.asin,
@@ -69,6 +68,11 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
 }
 for _name, _fn in _FUNCTIONS.items():
     pointwise(_name)(lambda x, *, _fn=_fn: _fn(x))
+
+
+@pointwise("_conj_physical", forms=("conj_physical.out", "conj_physical_"))
+def conj_physical(x: Array) -> Array:
+    return jnp.conj(x)
 
 
 @pointwise("abs", precision=Precision.WIDEN)

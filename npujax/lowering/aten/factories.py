@@ -44,6 +44,14 @@ def logspace(start: Array, end: Array, steps: int, base: Array, dtype: np.dtype)
     return cast(cast(base, wide) ** _between(start, end, steps), dtype)
 
 
+@lowering("npujax::kaiser_window", **_factory)
+def kaiser_window(length: int, periodic: bool, beta: float, dtype: np.dtype) -> Array:
+    if length <= 1:
+        return jnp.ones(length, dtype)
+    x = _between(jnp.float64(-1), jnp.float64(1), length + periodic)[:length]
+    return cast(jnp.i0(beta * jnp.sqrt(1 - x * x)) / jnp.i0(beta), dtype)
+
+
 @lowering("npujax::eye", **_factory)
 def eye(rows: int, columns: int, dtype: np.dtype) -> Array:
     return jnp.eye(rows, columns, dtype=dtype)

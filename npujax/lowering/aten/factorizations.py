@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
+from torch import Tensor
 
 from npujax.lowering.checks import require
 from npujax.lowering.registry import lowering
@@ -34,7 +39,19 @@ def check_matrices(op: str, *operands: Array) -> None:
             )
 
 
-@lowering("npujax::first_zero_pivot", meta=False)
+def raise_for(name: str, info: Tensor) -> None:
+    """`LinAlgError` is raised at the call, at the price of a read, as on CUDA: programs catch it to try again."""
+    torch.ops.aten._linalg_check_errors(info.to(torch.int32), name, is_matrix=not info.ndim)
+
+
+def check_info(
+    op: Any, *args: Any, results: Sequence[Tensor], check_errors: bool = False, **options: Any
+) -> None:
+    """For the `_ex` ops, which read nothing unless they are asked to."""
+    if check_errors:
+        raise_for(op.__name__.partition(".")[0].lstrip("_").replace("linalg_", "linalg."), results[-1])
+
+
 def first_zero_pivot(triangle: Array) -> Array:
     """The `info` of a triangular factor."""
     pivots = diagonal(triangle)
@@ -63,7 +80,7 @@ def _first_indefinite_minor(a: Array, definite: Array) -> Array:
     return lax.while_loop(lambda b: (b[1] - b[0] > 1).any(), halve, (jnp.zeros_like(bad), bad))[1]
 
 
-@lowering("linalg_cholesky_ex")
+@lowering("linalg_cholesky_ex", check=check_info)
 def cholesky(a: Array, *, upper: bool) -> tuple[Array, Array] | None:
     if not a.size:
         return None
@@ -72,7 +89,7 @@ def cholesky(a: Array, *, upper: bool) -> tuple[Array, Array] | None:
     return adjoint(factor) if upper else factor, _first_indefinite_minor(a, definite)
 
 
-@lowering("linalg_lu_factor_ex")
+@lowering("linalg_lu_factor_ex", check=check_info)
 def lu_factor(a: Array, *, pivot: bool = True) -> tuple[Array, Array, Array]:
     check_matrices("linalg.lu_factor", a)
     if not pivot:
@@ -124,15 +141,20 @@ def _permutation_sign(pivots: Array) -> Array:
     return 1 - 2 * (swaps % 2)
 
 
+def _as_torch_factors(a: Array, contiguous: Sequence[str]) -> tuple[Array, Array, Array]:
+    """torch's gradient formulas expect the LU factors of the transpose if `a` is real and contiguous."""
+    return lu_factor(a.mT if contiguous and not jnp.iscomplexobj(a) else a)
+
+
 @lowering("_linalg_det")
-def det(a: Array) -> tuple[Array, Array, Array]:
-    lu, pivots, _ = lu_factor(a)
+def det(a: Array, *, contiguous: Sequence[str]) -> tuple[Array, Array, Array]:
+    lu, pivots, _ = _as_torch_factors(a, contiguous)
     return diagonal(lu).prod(-1) * _permutation_sign(pivots), lu, pivots
 
 
 @lowering("_linalg_slogdet")
-def slogdet(a: Array) -> tuple[Array, Array, Array, Array]:
-    lu, pivots, _ = lu_factor(a)
+def slogdet(a: Array, *, contiguous: Sequence[str]) -> tuple[Array, Array, Array, Array]:
+    lu, pivots, _ = _as_torch_factors(a, contiguous)
     sign = jnp.sign(diagonal(lu)).prod(-1) * _permutation_sign(pivots)
     return sign, jnp.log(jnp.abs(diagonal(lu))).sum(-1), lu, pivots
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from torch import Tensor
 
 from npujax.lowering.aten.reductions import divide, ordered
 from npujax.lowering.aten.sorting import bisect
@@ -41,7 +43,15 @@ def _span(x: Array, bins: int, given: Range, margin: float) -> tuple[Array, Arra
     return jnp.where(low == high, low - margin, low), jnp.where(low == high, high + margin, high)
 
 
-@lowering("histc", static=("min", "max"), meta=False)
+def _check_span(op: Any, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> None:
+    """A range that comes from the data is read at the call, as on a card."""
+    if low == high and x.numel() and x.is_floating_point():
+        span = [edge.item() for edge in x.aminmax()]
+        if not all(map(math.isfinite, span)):
+            raise RuntimeError(f"histc: range of {span} is not finite")
+
+
+@lowering("histc", check=_check_span, static=("min", "max"), meta=False)
 def histc(x: Array, bins: int, low: float, high: float) -> Array:
     values = ordered(x).ravel().astype(x.dtype if x.dtype.kind == "f" else jnp.float64)
     start, end = _span(values, bins, None if low == high else (low, high), 1)

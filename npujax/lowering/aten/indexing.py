@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from npujax.lowering.checks import in_bounds, require
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
 Place = tuple[Array | slice, ...]
@@ -105,7 +105,7 @@ def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return fetch(x, advanced(x, indices))
 
 
-@lowering("index_select", precision=Precision.EXACT, meta=False)
+@lowering("index_select", precision=Precision.EXACT, meta=False, target=Target.INDEXED)
 def index_select(x: Array, dim: int, index: Array) -> Array:
     expect_indices("index_select", index)
     rows = jnp.atleast_1d(x)
@@ -120,13 +120,13 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return fetch(rows, place) if x.ndim else x
 
 
-@lowering("gather", precision=Precision.EXACT)
+@lowering("gather", precision=Precision.EXACT, target=Target.INDEXED)
 def gather(x: Array, dim: int, index: Array) -> Array:
     x, index = jnp.atleast_1d(x, index)
     return fetch(x.ravel(), elements(x, dim, index))
 
 
-@lowering("take", precision=Precision.EXACT, meta=False)
+@lowering("take", precision=Precision.EXACT, meta=False, target=Target.INDEXED)
 def take(x: Array, index: Array) -> Array:
     return fetch(x.ravel(), flat_elements("take", x, index))
 

@@ -12,7 +12,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.aten.factorizations import check_matrices, check_pivots
+from npujax.lowering.aten.factorizations import check_info, check_matrices, check_pivots
 from npujax.lowering.registry import lowering
 
 _GROWTH = (1 + 17**0.5) / 8
@@ -104,7 +104,7 @@ def _solve(ld: Array, pivots: Array, b: Array, hermitian: bool) -> Array:
     return lax.while_loop(lambda state: state[0] >= 0, up, (jnp.int32(n - 1), x))[1]
 
 
-@lowering("linalg_ldl_factor_ex")
+@lowering("linalg_ldl_factor_ex", check=check_info)
 def ldl_factor(a: Array, *, hermitian: bool) -> tuple[Array, Array, Array] | None:
     if not a.size:
         return None

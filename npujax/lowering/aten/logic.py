@@ -70,7 +70,7 @@ _register(
 )
 
 
-@pointwise("where.self", keep=("condition",))
+@pointwise("where.self", keep=("condition",), selects=True)
 def where(condition: Array, x: Array, y: Array) -> Array:
     return jnp.where(condition, x, y)
 

@@ -10,13 +10,13 @@ from npujax.graph import Type
 from npujax.lowering.aten.indexing import axis_of
 from npujax.lowering.checks import require
 from npujax.lowering.primitives import cast
-from npujax.lowering.registry import lowering, pointwise
+from npujax.lowering.registry import Target, lowering, pointwise
 from npujax.precision import Precision
 
 Ints = tuple[int, ...]
 
 
-@lowering("clone", "_to_copy", precision=Precision.EXACT)
+@lowering("clone", precision=Precision.EXACT)
 def copy(x: Array) -> Array:
     return x
 
@@ -29,17 +29,17 @@ def filler(op: str, value: Array, dtype: np.dtype) -> Array:
     return cast(value, dtype)
 
 
-@lowering("fill", precision=Precision.EXACT, shape_only=("self",), meta=False)
+@lowering("fill", precision=Precision.EXACT, shape_only=("self",), meta=False, target=Target.MAY_REPEAT)
 def fill(x: Type, value: Array) -> Array:
     return jnp.broadcast_to(filler("fill_", value, x.dtype), x.shape)
 
 
-@lowering("zero", precision=Precision.EXACT, shape_only=("self",), meta=False)
+@lowering("zero", precision=Precision.EXACT, shape_only=("self",), meta=False, target=Target.MAY_REPEAT)
 def zero(x: Type) -> Array:
     return jnp.zeros(x.shape, x.dtype)
 
 
-@pointwise("masked_fill", precision=Precision.EXACT)
+@pointwise("masked_fill", precision=Precision.EXACT, target=Target.MAY_REPEAT)
 def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     if value.dtype.kind == "c" and x.dtype.kind not in "cb":
         require(
@@ -48,7 +48,7 @@ def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     return jnp.where(mask, filler("masked_fill_", value, x.dtype), x)
 
 
-@lowering("cat", precision=Precision.EXACT)
+@lowering("cat", precision=Precision.EXACT, target=Target.APART)
 def cat(tensors: tuple[Array, ...], dim: int, *, out: Type) -> Array:
     return jnp.concatenate([cast(x, out.dtype) for x in tensors if x.size], dim)
 

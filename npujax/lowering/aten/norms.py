@@ -1,17 +1,23 @@
-"""Layer, group, RMS and weight normalisation, and their gradients. Statistics stay in fp32."""
+"""Layer, group, RMS and weight normalisation, and their gradients.
+
+A chip saves fp32 statistics for the backward op, as torch.compile expects of an accelerator. The CPU, which the
+ideal chip follows, saves them in the parameters' dtype, and none for a batch norm in inference.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.registry import lowering
+from npujax.graph import Type
+from npujax.lowering.registry import Dtypes, Typed, lowering
 
 Axes = tuple[int, ...]
-Gradients = tuple[Array | None, ...]
+Results = tuple[Array | Typed | None, ...]
 
 
 def require_floating(name: str, x: Array) -> None:
@@ -35,7 +41,12 @@ def standardise_backward(grad: Array, y: Array, rstd: Array, over: Axes) -> Arra
     return rstd * (grad - grad.mean(over, keepdims=True) - y * (grad * y).mean(over, keepdims=True))
 
 
-def masked(mask: Sequence[bool], *gradients: Array) -> Gradients:
+def typed_as(dtypes: Dtypes, names: str, *results: Array) -> list[Typed]:
+    """The results in the dtype of the first of these parameters that was given."""
+    return [Typed(x, next(dtypes[name] for name in names.split() if name in dtypes)) for x in results]
+
+
+def masked(mask: Sequence[bool], *gradients: Array | Typed) -> Results:
     return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask))
 
 
@@ -61,15 +72,23 @@ def _split_axes(name: str, x: Array, shape: Axes, **parameters: Array | None) ->
 
 @lowering("native_layer_norm", meta=False, wide=(1, 2))
 def layer_norm(
-    x: Array, shape: Axes, weight: Array | None, bias: Array | None, eps: float
-) -> tuple[Array, Array, Array]:
+    x: Array,
+    shape: Axes,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    *,
+    dtypes: Dtypes,
+    ideal: bool,
+) -> Results:
     _, over = _split_axes("layer_norm", x, shape, weight=weight, bias=bias)
     mean, variance = moments(x, over)
     rstd = lax.rsqrt(variance + eps)
-    return affine((x - mean) * rstd, weight, bias).astype(x.dtype), mean, rstd
+    saved = typed_as(dtypes, "weight bias input", mean, rstd) if ideal else (mean, rstd)
+    return affine((x - mean) * rstd, weight, bias).astype(x.dtype), *saved
 
 
-@lowering("native_layer_norm_backward", meta=False, wide=(1, 2), shape_only=("bias",))
+@lowering("native_layer_norm_backward", meta=False, shape_only=("bias",))
 def layer_norm_backward(
     grad: Array,
     x: Array,
@@ -77,17 +96,22 @@ def layer_norm_backward(
     mean: Array,
     rstd: Array,
     weight: Array | None,
-    bias: object,
+    bias: Type | None,
     mask: Sequence[bool],
-) -> Gradients:
+    *,
+    dtypes: Dtypes,
+) -> Results:
     batch, over = _split_axes("layer_norm_backward", x, shape, weight=weight)
     mean, rstd = (s.reshape(x.shape[: len(batch)] + (1,) * len(over)) for s in (mean, rstd))
     y = (x - mean) * rstd
     grad_x = standardise_backward(affine(grad, weight), y, rstd, over)
-    return masked(mask, grad_x, (grad * y).sum(batch), grad.sum(batch))
+    dtypes = dtypes if bias is None else {**dtypes, "bias": bias.dtype}
+    return masked(
+        mask, grad_x, *typed_as(dtypes, "weight bias input", (grad * y).sum(batch), grad.sum(batch))
+    )
 
 
-@lowering("npujax::rms_norm", meta=False, wide=(1,))
+@lowering("_fused_rms_norm.default", meta=False, wide=(1,), keeps_gradient=True)
 def rms_norm(x: Array, shape: Axes, weight: Array | None, eps: float | None) -> tuple[Array, Array]:
     _, over = _split_axes("rms_norm", x, shape, weight=weight)
     eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
@@ -98,7 +122,7 @@ def rms_norm(x: Array, shape: Axes, weight: Array | None, eps: float | None) -> 
 @lowering("_fused_rms_norm_backward", meta=False)
 def rms_norm_backward(
     grad: Array, x: Array, shape: Axes, rstd: Array, weight: Array | None, mask: Sequence[bool]
-) -> Gradients:
+) -> Results:
     batch, over = _split_axes("rms_norm_backward", x, shape, weight=weight)
     y, grad_y = x * rstd, affine(grad, weight)
     return masked(mask, rstd * (grad_y - y * (grad_y * y).mean(over, keepdims=True)), (grad * y).sum(batch))
@@ -108,8 +132,7 @@ def _by_group(parameter: Array | None, groups: int) -> Array | None:
     return None if parameter is None else parameter.reshape(groups, parameter.size // groups, 1)
 
 
-@lowering("native_group_norm", meta=False, wide=(1, 2))
-def group_norm(
+def normalise_groups(
     x: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int, eps: float
 ) -> tuple[Array, Array, Array]:
     require_floating("group_norm", x)
@@ -124,7 +147,13 @@ def group_norm(
     return y.reshape(x.shape).astype(x.dtype), mean.reshape(n, groups), rstd.reshape(n, groups)
 
 
-@lowering("native_group_norm_backward", meta=False, wide=(1, 2))
+@lowering("native_group_norm", meta=False, channels_last="input")
+def group_norm(*args: Any, dtypes: Dtypes) -> Results:
+    y, *saved = normalise_groups(*args)
+    return y, *typed_as(dtypes, "weight bias input", *saved)
+
+
+@lowering("native_group_norm_backward", meta=False, channels_last="input")
 def group_norm_backward(
     grad: Array,
     x: Array,
@@ -136,12 +165,15 @@ def group_norm_backward(
     area: int,
     groups: int,
     mask: Sequence[bool],
-) -> Gradients:
+    *,
+    dtypes: Dtypes,
+) -> Results:
     grad, grouped = (t.reshape(n, groups, c // groups, area) for t in (grad, x))
     mean, rstd = (s.reshape(n, groups, 1, 1) for s in (mean, rstd))
     y = (grouped - mean) * rstd
     grad_x = standardise_backward(affine(grad, _by_group(weight, groups)), y, rstd, (2, 3))
-    return masked(mask, grad_x.reshape(x.shape), (grad * y).sum((0, 3)).ravel(), grad.sum((0, 3)).ravel())
+    others = typed_as(dtypes, "mean", (grad * y).sum((0, 3)).ravel(), grad.sum((0, 3)).ravel())
+    return masked(mask, grad_x.reshape(x.shape), *others)
 
 
 def _sum_except(x: Array, dim: int) -> Array:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from npujax.lowering.aten.arithmetic import Number
@@ -32,6 +33,13 @@ def cross(a: Array, b: Array, *, dim: int) -> Array:
     if a.dtype != b.dtype:
         raise RuntimeError(f"linalg.cross: expected inputs of one dtype, but got {a.dtype} and {b.dtype}")
     return jnp.cross(a, b, axis=dim)
+
+
+@lowering("addr", static=("beta", "alpha"), precision=Precision.PROMOTE)
+def addr(x: Array, a: Array, b: Array, *, beta: float, alpha: float) -> Array:
+    """With beta = 0, torch does not read the addend."""
+    product = jnp.asarray(alpha, x.dtype) * jnp.outer(a, b)
+    return product + jnp.asarray(beta, x.dtype) * x if beta else product
 
 
 @lowering("addmv", precision=Precision.MATMUL)
@@ -143,7 +151,25 @@ def _split_inner(a: Array, b: Array, ends: Array) -> Array:
     return _fold_tiles(ends, len(b), visit, jnp.zeros((ends.size, len(a), b.shape[1]), a.dtype))
 
 
-@lowering("_grouped_mm", precision=Precision.MATMUL, meta=False)
+def _check_groups(op: Any, a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> None:
+    """torch's meta function has CUDA's limits on dtypes and strides."""
+    groups = {len(x) for x in (a, b) if x.ndim == 3} | (set() if offs is None else {offs.numel()})
+    for holds, what in (
+        ({a.ndim, b.ndim} <= {2, 3} and a.shape[-1] == b.shape[-2], "2-D or 3-D factors with one inner size"),
+        (a.is_floating_point() and a.dtype == b.dtype == (out_dtype or a.dtype), "one floating-point dtype"),
+        (bias is None, "no bias"),
+        ((offs is None) == (a.ndim == b.ndim == 3), "offsets if and only if a factor is 2-D"),
+        (
+            offs is None or (offs.ndim == 1 and offs.dtype in (torch.int32, torch.int64)),
+            "1-D integer offsets",
+        ),
+        (len(groups) == 1, "one number of groups"),
+    ):
+        if not holds:
+            raise RuntimeError(f"{op.name()}: expected {what}, for sizes {list(a.shape)} and {list(b.shape)}")
+
+
+@lowering("_grouped_mm", check=_check_groups, precision=Precision.MATMUL, meta=False)
 def grouped_mm(a: Array, b: Array, ends: Array | None, bias: None, out_dtype: np.dtype | None) -> Array:
     """A 3-D factor has one matrix per group. A 2-D one is cut at `ends`, along the inner axis if both are."""
     if ends is None:

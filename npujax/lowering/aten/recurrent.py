@@ -1,4 +1,4 @@
-"""Recurrent cells, and a whole layer as one loop, so that compile time does not grow with the sequence.
+"""Recurrent cells, and a layer as one loop, so that compile time does not grow with the sequence.
 
 A cell starts from its gates' matrix products, and its workspace carries what its backward op needs.
 """
@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 from jax.nn import sigmoid
+from torch import Tensor
 
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -96,7 +99,28 @@ def _layer(kind: str, reverse: bool, live: Array | None, tensors: Sequence[Array
     return [output, *final]
 
 
-@lowering("npujax::recurrence", precision=Precision.MATMUL, meta=False)
+def _results_like(tensors: list[Tensor], kind: str, primals: list[int]) -> list[Tensor]:
+    if primals:
+        return [x.new_empty(x.shape) for x in tensors[: primals[-1]]]
+    x, *states = tensors[: 3 if kind == "lstm" else 2]
+    return [x.new_empty((x.shape[0], *states[0].shape)), *(state.new_empty(state.shape) for state in states)]
+
+
+def _gradients(
+    cotangents: Any, wanted: Any, /, tensors: Any, primals: list[int], **options: Any
+) -> list[Tensor]:
+    found = torch.ops.npujax.recurrence(
+        [*tensors, *cotangents.values()], **options, primals=[*primals, len(tensors)]
+    )
+    return [found[index] for _, index in wanted]
+
+
+@lowering(
+    schema="npujax::recurrence(Tensor[] tensors, Tensor? live, str kind, bool reverse, int[] primals) -> Tensor[]",
+    grad=_gradients,
+    meta=_results_like,
+    precision=Precision.MATMUL,
+)
 def recurrence(
     tensors: Sequence[Array], live: Array | None, kind: str, reverse: bool, primals: Sequence[int]
 ) -> list[Array]:

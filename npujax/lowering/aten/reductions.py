@@ -1,4 +1,4 @@
-"""Reductions. XLA adds long runs as a tree, so a plain fp32 sum is as accurate as torch's cascade."""
+"""Reductions. Sums are written plainly: the `split_sums` stage keeps those over several axes accurate."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from npujax.graph import Type
 from npujax.lowering.primitives import cast
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
 Dims = Sequence[int] | int | None
@@ -49,22 +49,22 @@ def _count(x: Array, dims: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes(x, dims))
 
 
-@lowering("sum.dim_IntList", precision=Precision.PROMOTE)
+@lowering("sum.dim_IntList", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def sum_(x: Array, dims: Dims, keepdim: bool) -> Array:
     return x.sum(axes(x, dims))
 
 
-@lowering("nansum")
+@lowering("nansum", target=Target.GIVES_DTYPE)
 def nansum(x: Array, dims: Dims, keepdim: bool, *, out: Type) -> Array:
     return cast(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), out.dtype).sum(axes(x, dims))
 
 
-@lowering("prod", precision=Precision.PROMOTE)
+@lowering("prod", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def prod(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     return x.prod(axes(x, dim))
 
 
-@lowering("mean", precision=Precision.PROMOTE)
+@lowering("mean", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def mean(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return divide(x.sum(axes(x, dims), keepdims=True), _count(x, dims))
 
@@ -119,17 +119,19 @@ def _candidates(x: Array) -> Array:
     return ordered(x)
 
 
-@lowering("amax", "max.default")
+@lowering("amax", target=Target.EXACT_DTYPE)
+@lowering("max.default")
 def amax(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return _candidates(x).max(axes(x, dims))
 
 
-@lowering("amin", "min.default")
+@lowering("amin", target=Target.EXACT_DTYPE)
+@lowering("min.default")
 def amin(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return _candidates(x).min(axes(x, dims))
 
 
-@lowering("aminmax")
+@lowering("aminmax", target=Target.EXACT_DTYPE)
 def aminmax(x: Array, *, dim: int | None) -> tuple[Array, Array]:
     return amin(x, dim), amax(x, dim)
 
@@ -162,13 +164,13 @@ def min_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     return amin(x, dim), argmin(x, dim, keepdim)
 
 
-@lowering("any")
+@lowering("any", target=Target.ANY_DTYPE)
 def any_(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     """Here an empty list of dims does mean none."""
     return (x != 0).any(() if dims == () else axes(x, dims))
 
 
-@lowering("all")
+@lowering("all", target=Target.ANY_DTYPE)
 def all_(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return ~any_(x == 0, dims)
 

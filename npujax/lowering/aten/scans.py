@@ -6,16 +6,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.lowering.aten.reductions import axis_of, ordered
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
 
-@lowering("cumsum", precision=Precision.PROMOTE)
+@lowering("cumsum", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def cumsum(x: Array, dim: int) -> Array:
     return jnp.cumsum(jnp.atleast_1d(x), dim)
 
 
-@lowering("cumprod", precision=Precision.PROMOTE)
+@lowering("cumprod", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def cumprod(x: Array, dim: int) -> Array:
     return jnp.cumprod(jnp.atleast_1d(x), dim)
 
@@ -37,11 +37,11 @@ def _records(x: Array, dim: int, *, largest: bool) -> tuple[Array, Array]:
     return best, lax.cummax(jnp.where((x == best) | jnp.isnan(x), position, 0), axis)
 
 
-@lowering("cummax")
+@lowering("cummax", target=Target.EXACT_DTYPE)
 def cummax(x: Array, dim: int) -> tuple[Array, Array]:
     return _records(x, dim, largest=True)
 
 
-@lowering("cummin")
+@lowering("cummin", target=Target.EXACT_DTYPE)
 def cummin(x: Array, dim: int) -> tuple[Array, Array]:
     return _records(x, dim, largest=False)

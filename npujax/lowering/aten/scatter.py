@@ -22,7 +22,7 @@ from npujax.lowering.aten.indexing import (
     slices,
 )
 from npujax.lowering.aten.movement import filler
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
 _METHODS = {
@@ -68,24 +68,24 @@ def _scatter(x: Array, dim: int, index: Array, source: Array, *reduction: Any) -
     return store(x.ravel(), elements(x, dim, index), source, *reduction)
 
 
-@lowering("scatter.src", "scatter.value", precision=Precision.EXACT)
+@lowering("scatter.src", "scatter.value", precision=Precision.EXACT, target=Target.INDEXED)
 def scatter(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _scatter(x, dim, index, source)
 
 
-@lowering("scatter_add", "scatter.reduce", "scatter.value_reduce")
+@lowering("scatter_add", "scatter.reduce", "scatter.value_reduce", target=Target.INDEXED)
 def scatter_combine(x: Array, dim: int, index: Array, source: Array, *, reduce: str = "add") -> Array:
     return _scatter(x, dim, index, source, reduce)
 
 
-@lowering("scatter_reduce.two")
+@lowering("scatter_reduce.two", target=Target.INDEXED)
 def scatter_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
     return _scatter(x, dim, index, source, reduce, include_self)
 
 
-@lowering("index_add")
+@lowering("index_add", target=Target.INDEXED)
 def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Array | int) -> Array:
     x, source = jnp.atleast_1d(x, source)
     plain = isinstance(alpha, int)
@@ -95,7 +95,7 @@ def index_add(x: Array, dim: int, index: Array, source: Array, *, alpha: Array |
     return store(x, place, source if plain else source * alpha, "add")
 
 
-@lowering("index_reduce")
+@lowering("index_reduce", target=Target.INDEXED)
 def index_reduce(
     x: Array, dim: int, index: Array, source: Array, reduce: str, *, include_self: bool
 ) -> Array:
@@ -103,13 +103,25 @@ def index_reduce(
     return store(x, slices(x, dim, index), source, reduce, include_self)
 
 
-@lowering("index_copy", precision=Precision.EXACT)
+@lowering("index_copy", precision=Precision.EXACT, meta=False, target=Target.INDEXED)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
-    x, source = jnp.atleast_1d(x, source)
-    return store(x, slices(x, dim, index), source)
+    """Ascend takes int32 indices, which torch's checks refuse."""
+    rows, new = jnp.atleast_1d(x, source)
+    place, axis = slices(rows, dim, index), axis_of(dim, x.ndim)
+    expect_indices("index_copy", index)
+    if rows.ndim != new.ndim or new.shape[axis] != index.size:
+        raise IndexError(
+            f"index_copy(): a source of size {list(source.shape)} has not {index.size} slices like self's"
+        )
+    if x.dtype != source.dtype or new.shape != (*rows.shape[:axis], index.size, *rows.shape[axis + 1 :]):
+        raise RuntimeError(
+            f"index_copy(): self and source must have one dtype and equal slices, but got {x.dtype}"
+            f"{list(x.shape)} and {source.dtype}{list(source.shape)} along dimension {axis}"
+        )
+    return store(rows, place, new).reshape(x.shape)
 
 
-@lowering("index_fill", precision=Precision.EXACT, meta=False)
+@lowering("index_fill", precision=Precision.EXACT, meta=False, target=Target.MAY_REPEAT)
 def index_fill(x: Array, dim: int, index: Array, value: Array) -> Array:
     expect_indices("index_fill", index, IndexError)
     if index.ndim > 1:
@@ -119,7 +131,7 @@ def index_fill(x: Array, dim: int, index: Array, value: Array) -> Array:
     return store(rows, place, filler("index_fill", value, x.dtype)).reshape(x.shape)
 
 
-@lowering("put", meta=False)
+@lowering("put", meta=False, target=Target.INDEXED)
 def put(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     place = flat_elements("put", x, index.ravel())
     if source.dtype != x.dtype:

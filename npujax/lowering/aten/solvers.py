@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from torch import Tensor
 
 from npujax.lowering.aten import factorizations
-from npujax.lowering.aten.factorizations import check_matrices, check_pivots, identity, lu_factor, row_order
+from npujax.lowering.aten.factorizations import (
+    check_info,
+    check_matrices,
+    check_pivots,
+    identity,
+    lu_factor,
+    raise_for,
+    row_order,
+)
 from npujax.lowering.registry import lowering
 
 
@@ -48,7 +58,13 @@ def cholesky_solve(b: Array, factor: Array, upper: bool) -> Array:
     )
 
 
-@lowering("cholesky_inverse")
+def _check_diagonal(op: Any, factor: Tensor, upper: bool = False, *, results: Tensor) -> None:
+    if factor.numel():
+        zero = factor.diagonal(0, -2, -1) == 0
+        raise_for("cholesky_inverse", (zero.int().argmax(-1) + 1) * zero.any(-1))
+
+
+@lowering("cholesky_inverse", check=_check_diagonal)
 def cholesky_inverse(factor: Array, upper: bool) -> Array:
     inverse = cholesky_solve(identity(factor, *factor.shape[-2:]), factor, upper)
     return (inverse + factorizations.adjoint(inverse)) / 2  # Hermitian to the last bit, as LAPACK's is.
@@ -75,14 +91,14 @@ def lu_solve(lu: Array, pivots: Array, b: Array, *, left: bool, adjoint: bool) -
     return _solve_factored(lu, pivots, b, left=left, adjoint=adjoint)
 
 
-@lowering("_linalg_solve_ex")
+@lowering("_linalg_solve_ex", check=check_info)
 def solve(a: Array, b: Array, *, left: bool) -> tuple[Array | None, Array, Array, Array]:
     lu, pivots, info = lu_factor(a)
     b = b[..., None] if is_vector(a, b) else b
     return _solve_factored(lu, pivots, b, left=left) if a.size and b.size else None, lu, pivots, info
 
 
-@lowering("linalg_inv_ex")
+@lowering("linalg_inv_ex", check=check_info)
 def inv(a: Array) -> tuple[Array | None, Array]:
     inverse, _, _, info = solve(a, identity(a, *a.shape[-2:]), left=True)
     return inverse, info

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from npujax.lowering.aten.reductions import axis_of, ordered
 from npujax.lowering.checks import require
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
 FEW = 16
@@ -39,14 +39,14 @@ def _take(x: Array, index: Array, axis: int = -1) -> Array:
     return jnp.take_along_axis(x, index, axis, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@lowering("sort.stable")
+@lowering("sort.stable", target=Target.EXACT_DTYPE)
 def sort(x: Array, *, dim: int, descending: bool) -> tuple[Array, Array]:
     x = jnp.atleast_1d(x)
     order = _argsort(x, dim, descending)
     return _take(x, order, dim), order
 
 
-@lowering("topk")
+@lowering("topk", target=Target.EXACT_DTYPE)
 def topk(x: Array, k: int, dim: int, largest: bool, sorted_: bool) -> tuple[Array, Array]:
     if not x.ndim:  # torch returns it even for k=0.
         return x, jnp.int64(0)
@@ -67,7 +67,7 @@ def _rows(x: Array, dim: int) -> Array:
     return rows
 
 
-@lowering("kthvalue")
+@lowering("kthvalue", target=Target.INDEXED)
 def kthvalue(x: Array, k: int, dim: int, keepdim: bool) -> tuple[Array, Array]:
     rows = _rows(x, dim)
     if not 1 <= k <= rows.shape[-1]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from torch import Tensor
 
-from npujax.lowering.aten.factorizations import adjoint, check_matrices, identity
+from npujax.lowering.aten.factorizations import adjoint, check_matrices, identity, raise_for
 from npujax.lowering.aten.solvers import is_vector
 from npujax.lowering.checks import require
 from npujax.lowering.registry import lowering
@@ -25,7 +26,11 @@ def _if_finite(decompose: Callable[[Array], Any], a: Array) -> list[Array]:
     return [masked(result, jnp.nan) for result in decompose(masked(a, 0))]
 
 
-@lowering("_linalg_eigh")
+def _check_eigh(op: Any, *args: Any, results: Sequence[Tensor]) -> None:
+    raise_for("linalg.eigh", results[0].isnan().any(-1))
+
+
+@lowering("_linalg_eigh", check=_check_eigh)
 def eigh(a: Array, uplo: str, compute_v: bool) -> tuple[Array, Array | None]:
     check_matrices("linalg.eigh", a)
     lower = jnp.tril(a if uplo.upper() == "L" else adjoint(a))
@@ -48,12 +53,17 @@ def eig(a: Array) -> tuple[Array, ...]:
     return tuple(_eig(a, vectors=True))
 
 
-@lowering("_linalg_eigvals", meta=False)
+@lowering("_linalg_eigvals", meta=False, forms=("linalg_eigvals.out",))
 def eigvals(a: Array) -> Array:
     return _eig(a, vectors=False)[0]
 
 
-@lowering("_linalg_svd")
+def _check_svd(op: Any, a: Tensor, *args: Any, results: Sequence[Tensor], **options: Any) -> None:
+    """LAPACK's SVD rejects its input with an `info` of -4."""
+    raise_for("linalg.svd", a.isnan().flatten(-2).any(-1) * -4)
+
+
+@lowering("_linalg_svd", check=_check_svd)
 def svd(a: Array, full_matrices: bool, compute_uv: bool) -> Sequence[Array | None]:
     if compute_uv:
         return _if_finite(lambda x: lax.linalg.svd(x, full_matrices=full_matrices), a)

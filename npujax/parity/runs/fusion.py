@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
+from npujax.backend import private
 from npujax.config import settings
-from npujax.parity import private
 from npujax.parity.measures import measure
 from npujax.parity.records import Row
 from npujax.parity.shadowing.calls import Call, Interceptor
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 WINDOW = 32
 """A graph may go wrong at an op only once later ones have joined it. This many are looked at."""
@@ -40,7 +40,7 @@ class _Prefix(Interceptor):
             if index in self._watched:
                 self._kept[index] = [x.clone() for x in call.written(returned)]
         if index == self._last:
-            stream.submit()
+            recorder.submit()
         return returned
 
     def results(self, index: int) -> list[Tensor]:

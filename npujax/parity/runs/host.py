@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
 
+from npujax.backend.private import OpOverload, OpOverloadPacket, tree_map, tree_map_only
 from npujax.formats.rules import default_format
 from npujax.parity.measures import is_narrow, widened
 from npujax.parity.shadowing.calls import Call, on_npu, tensors_in

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from npujax.backend import private
 from npujax.formats.ids import INTERNAL, Format
-from npujax.parity import private
 from npujax.parity.measures import is_inexact, widened
 from npujax.parity.shadowing.calls import on_npu
 from npujax.tensor import formats

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npujax.backend import private
 from npujax.config import settings
-from npujax.parity import measures, private
+from npujax.parity import measures
 from npujax.parity.measures import Measures, is_inexact, measure, real, widened
 from npujax.parity.records import Check, Finding, Run, blame, first_fault
 from npujax.parity.runs import fusion

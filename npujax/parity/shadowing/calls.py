@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from npujax.backend import private as dispatcher
-from npujax.backend import schema
+from npujax.backend import private, schema
+from npujax.backend.private import OpOverload, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from npujax.config import chips, settings
-from npujax.parity import private
 from npujax.parity.measures import is_narrow
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 
 _NO_VALUES = (
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -44,8 +41,7 @@ def ideal() -> settings.Change:
 
 @functools.cache
 def written_parameters(op: OpOverload) -> tuple[str, ...]:
-    declared = [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    return (*declared, *_UNDECLARED_WRITES.get(op._opname, ()))
+    return (*schema.written(op), *_UNDECLARED_WRITES.get(op._opname, ()))
 
 
 @functools.cache
@@ -58,9 +54,9 @@ def _computes(op: OpOverload) -> bool:
 @functools.cache
 def _is_split(op: OpOverload) -> bool:
     return (
-        dispatcher.is_dispatched(op)
+        private.is_dispatched(op)
         and schema.is_implicit(op)
-        and not dispatcher.has_kernel(op, dispatcher.Key.PrivateUse1)
+        and not private.has_kernel(op, private.Key.PrivateUse1)
     )
 
 
@@ -70,7 +66,7 @@ class Call:
         self.name: str = op._opname
         self.leaves, self._structure = tree_flatten((args, kwargs))
         self.tensors = [x for x in self.leaves if isinstance(x, Tensor)]
-        self.given = {**{a.name: x for a, x in zip(op._schema.arguments, args)}, **kwargs}
+        self.given = {**dict(zip(schema.names(op), args)), **kwargs}
         self.targets = tensors_in([self.given.get(name) for name in written_parameters(op)])
 
     def __call__(self) -> Any:
@@ -92,7 +88,7 @@ class Call:
 
     @property
     def computes_on_npu(self) -> bool:
-        if not _computes(self.op) or stream.capturing or self.is_transfer:
+        if not _computes(self.op) or recorder.capturing or self.is_transfer:
             return False
         if any(x.layout is not torch.strided or _is_wrapper(x) for x in self.tensors):
             return False
@@ -137,9 +133,7 @@ class Interceptor(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_split(op):
             with self:
-                return dispatcher.call_kernel(
-                    op, dispatcher.Key.CompositeImplicitAutograd, *args, **(kwargs or {})
-                )
+                return private.call_kernel(op, private.Key.CompositeImplicitAutograd, *args, **(kwargs or {}))
         return self.intercept(Call(op, args, kwargs or {}))
 
     def intercept(self, call: Call) -> Any:

@@ -20,7 +20,7 @@ from npujax.parity.shadowing.draws import Draws, random_state
 from npujax.parity.shadowing.judge import FIRST_RESULT_ONLY, Judge, Verdict, inner_precision, is_finite, peak
 from npujax.parity.shadowing.sites import Sites
 from npujax.parity.shadowing.twins import History, Twins
-from npujax.runtime.stream import stream
+from npujax.runtime.recorder import recorder
 from npujax.tensor.formats import get_npu_format
 
 _SEVERITY = ("ok", "expected", "downstream", "clipped", "underflow", *OUT_OF_RANGE, "wrong")
@@ -39,12 +39,12 @@ def _describe(tensors: Sequence[Tensor]) -> tuple[str, ...]:
 @contextlib.contextmanager
 def _executed() -> Iterator[list[Graph]]:
     graphs: list[Graph] = []
-    stream.observers.append(graphs)
+    recorder.observers.append(graphs)
     try:
         yield graphs
-        stream.submit()
+        recorder.submit()
     finally:
-        stream.observers.pop()
+        recorder.observers.pop()
 
 
 def _dropout(mask: Tensor, p: float, values: Sequence[Tensor]) -> list[Tensor]:
@@ -82,7 +82,7 @@ class Shadow(Interceptor):
     def intercept(self, call: Call) -> Any:
         site = self._sites.here()
         if not call.computes_on_npu:
-            if call.is_transfer and not stream.capturing:
+            if call.is_transfer and not recorder.capturing:
                 self._note_read(call.tensors[-1])
             return call() if self._draws is None else self._draws.record_host(call)
         if call.name == "_amp_foreach_non_finite_check_and_unscale_":

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from npujax.parity import private
+from npujax.backend import private
 from npujax.parity.records import Site
 
 Visitor = Callable[[str, str, str, Any], None]

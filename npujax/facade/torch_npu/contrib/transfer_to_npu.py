@@ -1,5 +1,5 @@
 """Importing this makes a CUDA program run on the npu."""
 
-from npujax.npu import as_cuda
+from npujax.backend import lifecycle as _lifecycle
 
-as_cuda.install()
+_lifecycle.transferred.reach()

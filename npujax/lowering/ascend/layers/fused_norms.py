@@ -11,7 +11,7 @@ from jax import Array, lax
 from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
 from npujax.lowering.ascend.layers.transformer import rms_norm
 from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
-from npujax.lowering.aten.norms import affine, group_norm, moments
+from npujax.lowering.aten.norms import affine, normalise_groups, moments
 from npujax.lowering.registry import lowering
 
 _RESIDUAL = "Tensor x1, Tensor x2, Tensor gamma"
@@ -194,7 +194,7 @@ def group_norm_swish(
     expect(input.ndim >= 2, f"input must have at least 2 dimensions, but got {input.shape}")
     batch, channels, *rest = input.shape
     eps = 1e-5 if eps is None else eps
-    y, mean, rstd = group_norm(input, weight, bias, batch, channels, math.prod(rest), num_groups, eps)
+    y, mean, rstd = normalise_groups(input, weight, bias, batch, channels, math.prod(rest), num_groups, eps)
     return y * jax.nn.sigmoid(y if swish_scale is None else swish_scale * y), mean, rstd
 
 

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
-import weakref
-from collections import Counter, deque
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from npujax.config import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
-from npujax.runtime import xla
+from npujax.runtime.context import Context
+from npujax.runtime.executor import Executor, Outcome
 from npujax.runtime.interrupts import Deferred
-from npujax.runtime.programs import compiled, run_each
 
 MAX_NODES = 4096
 """A trace that nobody reads is run at about this length."""
@@ -26,83 +24,86 @@ MIN_DONATED = 64 << 10
 """Smaller buffers are not worth a program of their own that reuses them."""
 
 
-class ValueNeeded(BaseException):
-    """Code under capture tried to read a value. Not an Exception, so that the code does not swallow it."""
+class Recorder:
+    executor: Executor
+    """Set when the device loads. Another may take its place while no tensor has a value."""
 
-
-class Symbolic(Trace):
-    """A trace of tensors that have no values. It becomes the body of an op, and is never run itself."""
-
-    def refuse_read(self) -> BaseException:
-        return ValueNeeded()
-
-
-class Stream:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
         self.trace = Trace()
+        self.context = Context()
         self.index = 0  # The npu that new storages belong to and that recorded work is meant for.
-        self.depth = 0  # How many kernels are under way, one inside the other.
+        self.observers: list[list[Graph]] = []  # Each is given every graph that runs.
+        self.outside_work: list[
+            Callable[[], None]
+        ] = []  # Each finishes work of its own, such as collectives.
         self._uploaded = 0
         self._overflowed = False
-        self.last: Op | None = None  # The op of the latest call.
+        self._last: Op | None = None
         self._cut_at: Op | None = None
-        self._running: deque[weakref.ref[jax.Array]] = deque(maxlen=MAX_NODES)  # The latest outputs.
-        self.span: Callable[[str], Any] = contextlib.nullcontext  # A profiler's way to time a phase.
-        self.observers: list[list[Graph]] = []
 
     @property
     def capturing(self) -> bool:
-        return type(self.trace) is not Trace
+        return self.context.capture is not None
 
     @contextlib.contextmanager
-    def capture(self, trace: Symbolic) -> Iterator[None]:
-        """Record into `trace`, and run nothing."""
+    def within(self, **changes: Any) -> Iterator[None]:
+        """Record in a context that differs from the present one in these fields."""
         with self.lock:
-            outer, self.trace = self.trace, trace
+            outer, trace = self.context, self.trace
+            self.context, self.trace = dataclasses.replace(outer, **changes), changes.get("capture", trace)
             try:
                 yield
             finally:
-                self.trace = outer
+                self.context, self.trace = outer, trace if "capture" in changes else self.trace
 
     @contextlib.contextmanager
     def on(self, index: int) -> Iterator[None]:
-        """Record for `npu:index`. A graph runs on one XLA device, so a change of that ends it."""
+        """Record for `npu:index`."""
         with self.lock:
-            if xla.device(index) != xla.device(self.index):
-                self.submit()
-            outer, self.index = self.index, index
+            outer = self.index
+            self._move_to(index)
             try:
                 yield
             finally:
-                if self.depth and outer != index:  # An op of another device is still under way.
+                if self.context.depth:  # An op of the other device is still under way.
                     try:
-                        if xla.device(index) != xla.device(outer):
-                            self.submit()
+                        self._move_to(outer)
                     finally:
                         self.index = outer
 
-    def upload(self, array: np.ndarray | jax.Array) -> Value:
+    def _move_to(self, index: int) -> None:
+        if index != self.index and self.executor.place(index) != self.executor.place(self.index):
+            self.submit()
+        self.index = index
+
+    def record(self, op: Op, operands: Sequence[Value]) -> list[Value]:
+        """Add the op of one call. What only carries data to it or from it goes straight to `trace`."""
+        self._last = op
+        return self.trace.record(op, operands)
+
+    def upload(self, array: Any) -> Value:
         self._uploaded += array.nbytes
-        return Value(Type(array.shape, array.dtype), xla.put(array, xla.device(self.index)))
+        return Value(Type(array.shape, array.dtype), self.executor.upload(array, self.index))
 
     def step(self) -> None:
         """Called at the end of each op, when every value that matters has a holder."""
-        trace = self.trace
-        if self.depth or type(trace) is not Trace:
+        context, length = self.context, self.trace.length
+        if context.depth or context.capture is not None:
             return
         if settings.current().mode == "eager" or self._uploaded > MAX_UPLOADED:
             self.flush()
-        elif trace.length >= MAX_NODES and (self.last is self._cut_at or trace.length >= MAX_NODES * 3 // 2):
+        elif length >= MAX_NODES and (self._last is self._cut_at or length >= MAX_NODES * 3 // 2):
             # Cutting a loop at the same op each time gives the same graph each time.
-            self._cut_at = self.last
+            self._cut_at = self._last
             self.flush()
 
     def submit(self) -> None:
         """End the graph here, unless it is being captured."""
-        with self.lock:
-            if self.trace.length and not self.capturing:
-                self.flush()
+        if self.trace.length:
+            with self.lock:
+                if not self.capturing:
+                    self.flush()
 
     def overflow_flag(self, *, clear: bool) -> bool:
         with self.lock:
@@ -110,7 +111,7 @@ class Stream:
             flag, self._overflowed = self._overflowed, self._overflowed and not clear
         return flag
 
-    def fetch(self, value: Value) -> jax.Array:
+    def fetch(self, value: Value) -> Any:
         """A read: runs all that is pending, and raises its first error."""
         self.flush(value)
         if value.error is not None:
@@ -118,48 +119,37 @@ class Stream:
         return value.data
 
     def synchronize(self) -> None:
+        for finish in self.outside_work:
+            finish()
         with self.lock:
             self.flush()
-            jax.block_until_ready(
-                [a for ref in self._running if (a := ref()) is not None and not a.is_deleted()]
-            )
-            self._running.clear()
+            self.executor.wait()
 
     def flush(self, *wanted: Value) -> None:
         with self.lock, Deferred():
-            if isinstance(self.trace, Symbolic):
-                raise self.trace.refuse_read()
+            if self.context.capture is not None:
+                raise self.context.capture.refuse_read()
             trace = self.trace
             outputs = [*trace.live, *(v for v in wanted if v.node is not None and v not in trace.live)]
-            error = self._run(trace, outputs) if outputs or trace.effects else None
+            outcome = self._run(trace, outputs) if outputs or trace.effects else Outcome([])
             trace.effects.clear()  # They point back at it, and the cycle would keep their inputs alive.
             self.trace = Trace()
             self._uploaded = 0
-            if error is not None:
-                raise error
+            if outcome.warning is not None:
+                warnings.warn(outcome.warning, RuntimeWarning, stacklevel=1)
+            if outcome.error is not None:
+                raise outcome.error
 
-    def _run(self, trace: Trace, outputs: list[Value]) -> Exception | None:
+    def _run(self, trace: Trace, outputs: list[Value]) -> Outcome:
         outputs.sort(key=lambda value: (value.node.serial, value.index))  # type: ignore[union-attr]
         graph, inputs = link(trace, outputs)
         for seen in self.observers:
             seen.append(graph)
-        data, device = [value.data for value in inputs], xla.device(self.index)
-        if len(xla.devices()) > 1:
-            data = [
-                xla.put(x, device) if isinstance(x, jax.Array) and x.device != device else x for x in data
-            ]
-        try:
-            with self.span("npujax::compile"):
-                program = compiled(graph, _donations(inputs, outputs), device)
-            with self.span("npujax::execute"):
-                outcome = program(data)
-        except Exception:
-            outcome = run_each(graph, data, device)
+        outcome = self.executor.run(graph, [v.data for v in inputs], _donations(inputs, outputs), self.index)
         for value, result in zip(outputs, outcome.outputs):
             value.resolve(result)
         self._overflowed |= outcome.overflowed
-        self._running += [weakref.ref(value.data) for value in outputs if value.data is not None]
-        return outcome.error
+        return outcome
 
 
 def stale(error: Exception) -> Exception:
@@ -182,4 +172,4 @@ def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, 
     return tuple(donated)
 
 
-stream = Stream()
+recorder = Recorder()

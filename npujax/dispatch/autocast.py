@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from npujax.backend import bootstrap, private
+from npujax.backend import private, registration, schema
+from npujax.backend.private import OpOverload
 
 LOWER_PRECISION = """
     _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
@@ -37,7 +37,6 @@ WHOLE_LAYERS = "lstm.input lstm.data gru.input gru.data"
 """Single kernels on Ascend, and in no list. They may get half inputs from the layer before, so they promote."""
 
 _KEY = "AutocastPrivateUse1"
-_AUTOCAST = torch._C.DispatchKeySet(private.Key.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def _is_eligible(x: Any) -> bool:
@@ -93,15 +92,15 @@ def _refuse(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 def _kernel(op: OpOverload, policy: Callable[..., Any]) -> Callable[..., Any]:
     @private.hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        with private.below_autocast():
             return policy(op, args, kwargs)
 
     return kernel
 
 
-def _register() -> None:
-    bootstrap.library("_").fallback(torch.library.fallthrough_kernel, _KEY)
-    aten = bootstrap.library("aten")
+def register() -> None:
+    registration.library("_").fallback(torch.library.fallthrough_kernel, _KEY)
+    aten = registration.library("aten")
     for names, policy in (
         (LOWER_PRECISION, _lower_precision),
         (FLOAT32, _float32),
@@ -110,9 +109,5 @@ def _register() -> None:
         ("binary_cross_entropy", _refuse),
     ):
         for name in names.split():
-            packet, _, overload = name.partition(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            op = schema.named(f"aten::{name}")
             aten.impl(op, _kernel(op, policy), _KEY)
-
-
-_register()

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 
-from npujax.lowering import jaxprs
+from npujax.runtime import jaxprs
 
 _WINDOW = 32
 _MAX_IN_A_ROW = 256
@@ -39,9 +39,8 @@ def _step(equation: Any, operands: list[Array]) -> list[Array]:
     return [lax.reduce_sum(x, axes)]
 
 
-def summing_by_axis(traced: jax.stages.Traced) -> Callable[..., Any] | None:
-    """The function with its long sums split, if it has any."""
-    closed, structure = traced.jaxpr, jax.tree.structure(traced.out_info)
+def split_sums(closed: core.ClosedJaxpr) -> Callable[..., Any] | None:
+    """The function with its long sums split, if it has any. Those inside a loop stay as they are."""
     if not any(map(_is_long, jaxprs.equations(closed))):
         return None
-    return lambda *inputs: jax.tree.unflatten(structure, jaxprs.interpret(closed, inputs, _step, lambda x: x))
+    return lambda *inputs: jaxprs.interpret(closed, inputs, _step, lambda x: x)

@@ -22,7 +22,10 @@ def equations(closed: core.ClosedJaxpr) -> Iterator[Any]:
 
 
 def evaluate(equation: Any, arrays: Sequence[Any]) -> list[Array]:
-    """Through JAX's own evaluator, which knows how to bind the primitives that hold programs."""
+    if not any(core.jaxprs_in_params(equation.params)):
+        results = equation.primitive.bind(*arrays, **equation.params)
+        return results if equation.primitive.multiple_results else [results]
+    # Only JAX's own evaluator knows how to bind the primitives that hold programs.
     variables = [core.Var(atom.aval) for atom in equation.invars]
     info = core.DebugInfo("op", equation.primitive.name, None, None)
     alone = core.Jaxpr([], variables, equation.outvars, [equation.replace(invars=variables)], debug_info=info)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from npujax.graph import Op, Type, substitute
-from npujax.lowering import checks, registry, splitmix
+from npujax.lowering import by_name, checks, registry, splitmix
 from npujax.lowering.primitives import cast
-from npujax.lowering.summation import summing_by_axis
+from npujax.lowering.registry import Dtypes, Lowering, Typed
+from npujax.precision import FLOAT32, Precision, is_float, is_half
 
 
 @contextlib.contextmanager
@@ -39,8 +41,11 @@ def _call(op: Op, operands: Sequence[Array]) -> Any:
     entry = registry.find(op.name)
     assert entry is not None, f"{op.name} has no lowering"
     kwargs = {name: substitute(template, operands) for name, template in op.kwargs}
-    if "key" in entry.keywords:
-        kwargs["key"] = splitmix.key_at(*kwargs["key"])
+    kwargs |= {name: dict(kwargs[name]) for name in ("dtypes", "formats") if name in kwargs}
+    if "rng" in kwargs:
+        kwargs["rng"] = splitmix.key_at(*kwargs["rng"])
+    if entry.schema:
+        return by_name.apply(entry, kwargs)
     if "out" in entry.keywords:
         kwargs["out"] = op.results if len(op.results) > 1 else op.results[0]
     return entry.fn(*substitute(op.args, operands), **kwargs)
@@ -49,12 +54,12 @@ def _call(op: Op, operands: Sequence[Array]) -> Any:
 def _conform(op: Op, result: Any, type_: Type) -> Array:
     if result is None or not type_.size:
         return jnp.zeros(type_.shape, type_.dtype)
-    result = jnp.asarray(result)
+    result = jnp.asarray(result.array if isinstance(result, Typed) else result)
     assert result.size == type_.size, f"the lowering of {op.name} gave {result.shape}, not {type_.shape}"
     return cast(result, type_.dtype).reshape(type_.shape)
 
 
-class Kernel:
+class Traced:
     """Maps operands to the results, and to one flag for each of `checks`."""
 
     def __init__(self, op: Op) -> None:
@@ -72,19 +77,42 @@ class Kernel:
 
         self.apply = jax.jit(body, inline=True)
         with tracing():
-            if split := summing_by_axis(self.apply.trace(*_abstract(op.operands))):
-                self.apply = jax.jit(split, inline=True)
+            self.apply.trace(*_abstract(op.operands))
 
 
-def kernel(op: Op) -> Kernel:
-    return _kernel(op.replace(may_fail=False, may_overflow=False) if op.has_effects else op)
+def traced(op: Op) -> Traced:
+    return _traced(op.replace(may_fail=False, may_overflow=False) if op.has_effects else op)
 
 
-_kernel = functools.lru_cache(maxsize=4096)(Kernel)
+_traced = functools.lru_cache(maxsize=4096)(Traced)
 
 
-def traced_results(op: Op) -> Any:
-    """The types of what the op's lowering returns, in the same tuple or list if it returns one."""
+def types_of(
+    entry: Lowering, dtypes: Dtypes, results: Callable[..., Any], operands: Sequence[Type] = ()
+) -> Any:
+    """The types that a lowering's results are rounded to, in the same tuple or list if it returns one."""
+    first = next(filter(is_float, dtypes.values()), FLOAT32)
+    narrow = first if is_half(first) and entry.precision is not Precision.EXACT else FLOAT32
+    found = []
+
+    def type_of(position: int, x: Any) -> Type:
+        if isinstance(x, Typed):
+            return Type(x.array.shape, np.dtype(x.dtype))
+        x = jnp.asarray(x)
+        return Type(x.shape, narrow if x.dtype == FLOAT32 and position not in entry.wide else x.dtype)
+
+    def body(*arrays: Array) -> None:
+        leaves, structure = jax.tree.flatten(results(*arrays), is_leaf=lambda x: x is None)
+        found.append(
+            jax.tree.unflatten(
+                structure, (None if x is None else type_of(i, x) for i, x in enumerate(leaves))
+            )
+        )
+
     with tracing(), checks.collecting():
-        shapes = jax.eval_shape(lambda *operands: _call(op, operands), *_abstract(op.operands))
-    return jax.tree.map(lambda shape: Type(shape.shape, shape.dtype), shapes)
+        jax.eval_shape(body, *_abstract(operands))
+    return found[0]
+
+
+def result_types(entry: Lowering, dtypes: Dtypes, op: Op) -> Any:
+    return types_of(entry, dtypes, lambda *operands: _call(op, operands), op.operands)

@@ -9,7 +9,7 @@ import torch
 import npujax
 from against_cpu import check
 from npujax.runtime import programs
-from npujax.runtime import stream as runtime
+from npujax.runtime import recorder as runtime
 from processes import run
 
 
@@ -50,7 +50,7 @@ def test_a_loop_that_never_reads_is_cut_into_the_same_few_programs(monkeypatch):
     with counted() as counts:
         for _ in range(2000):
             x = (x + 2).abs() - 1
-            longest = max(longest, runtime.stream.trace.length)
+            longest = max(longest, runtime.recorder.trace.length)
     assert x.tolist() == [2000, 2000] and longest <= 96 and counts["compiles"] <= 3
 
 
@@ -151,10 +151,10 @@ def test_an_op_that_xla_rejects_costs_only_its_dependants(monkeypatch):
     def compiled(graph, *options):
         if any(op.name == "aten::sin" for op, _ in graph.nodes):
             raise RuntimeError("rejected")
-        return whole(graph, *options)
+        return uncut(graph, *options)
 
-    whole = programs.whole
-    monkeypatch.setattr(programs, "whole", compiled)
+    uncut = programs.uncut
+    monkeypatch.setattr(programs, "uncut", compiled)
     x = torch.ones(2).npu()
     bad, good = x.sin() + 1, x * 3
     with pytest.raises(RuntimeError, match="rejected"):

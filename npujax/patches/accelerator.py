@@ -1,12 +1,10 @@
-"""`torch.accelerator` in terms of `torch.npu`. Its C++ needs an allocator and a full device guard."""
+"""`torch.accelerator` in terms of `torch.npu`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from npujax.backend import private
 from npujax.npu import devices, memory, streams
@@ -18,7 +16,7 @@ def _exchange_device(index: int) -> int:
     return before
 
 
-_CALLS: dict[str, Callable[..., Any]] = {
+CALLS: dict[str, Callable[..., Any]] = {
     "getDeviceIndex": devices.current_device,
     "setDeviceIndex": devices.select,
     "exchangeDevice": _exchange_device,
@@ -41,6 +39,5 @@ def _call(fn: Callable[..., Any], *args: Any) -> Any:
     return fn(*args)
 
 
-def install() -> None:
-    for name, fn in _CALLS.items():
-        setattr(torch._C, f"_accelerator_{name}", functools.partial(_call, fn))
+def call(owner: Any, name: str) -> Callable[..., Any]:
+    return functools.partial(_call, CALLS[name.removeprefix("_accelerator_")])

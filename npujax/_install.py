@@ -1,0 +1,48 @@
+"""Start-up: what happens at each milestone of `npujax.backend.lifecycle`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from npujax import npu
+from npujax.backend import lifecycle, registration
+from npujax.patches.table import TABLE
+from npujax.runtime.recorder import recorder
+
+_kernels: Any = None
+
+
+def _load() -> None:
+    global _kernels
+    from npujax import ops  # noqa: F401  (Importing an op's definition registers it.)
+    from npujax.dispatch import autocast, kernels
+    from npujax.runtime.programs import XlaExecutor
+
+    _kernels, recorder.executor = kernels, XlaExecutor()
+    autocast.register()
+    register_optimizer_step_post_hook(_end_graph)
+    if torch.distributed.is_available():
+        from npujax.distributed import kernels as collectives
+
+        collectives.register()
+
+
+def _end_graph(*hook_arguments: Any) -> None:
+    """Each step of a training loop is then the same graph, whether or not the loop reads its loss."""
+    if not torch.compiler.is_compiling():
+        recorder.submit()
+
+
+def install() -> None:
+    registration.register(npu, lambda op: _kernels.kernel_for(op))
+    if torch.distributed.is_available():
+        from npujax.distributed import backend
+
+        backend.register()
+    lifecycle.loaded.actions.append(_load)
+    for milestone, patches in TABLE.items():
+        milestone.actions += [patch.apply for patch in patches]
+    lifecycle.registered.reach()
