@@ -12,7 +12,7 @@ from jax import Array
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending, paging
 from npujax.lowering.ascend.attention.attending import Edit, Grid
-from npujax.lowering.ascend.define import expect, unsupported
+from npujax.lowering.ascend.define import expect, expect_one_of, unsupported
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -20,9 +20,11 @@ _OPTIONS: dict[str, Any] = {
     "precision": Precision.MATMUL,
     "keep": ("key_cache", "value_cache", "mask", "slopes", "k_descale", "v_descale", "out"),
     "runtime": ("seq_len", "context_lens"),
-    "ignores": ("workspace", "kernel_type"),
+    "ignores": {"workspace": "scratch memory"},
 }
 _CAUSAL = attending.hiding(lambda grid: grid.distance < 0)
+_OUTPUTS = {1: jnp.float16, 27: jnp.bfloat16}
+"""By CANN's numbers for dtypes."""
 _QKV = "Tensor query, Tensor key, Tensor value"
 _CACHED = "Tensor query, Tensor key_cache, Tensor value_cache"
 _HEADS = "int num_kv_heads, int num_heads, float scale_value"
@@ -89,14 +91,18 @@ def latent_attention(key_cache: Array, mla_vheadsize: int, **arguments: Any) -> 
     schema=f"""atb::_npu_paged_attention_quant({PAGED}, int quant_type, int outdata_type, Tensor k_descale,
     Tensor v_descale, {_OUT}) -> ()""",
     forwards=paged_attention,
-    **{**_OPTIONS, "ignores": ("outdata_type",)},
+    **_OPTIONS,
 )
 def quantised_attention(
-    query: Array, quant_type: int, k_descale: Array, v_descale: Array, **arguments: Any
+    query: Array, quant_type: int, outdata_type: int, k_descale: Array, v_descale: Array, **arguments: Any
 ) -> Array:
     """Queries, keys and values are int8, and each head has a scale for its scores and one for its result."""
     if quant_type != 3:
         unsupported(f"quant_type={quant_type}")
+    expect_one_of("outdata_type", outdata_type, _OUTPUTS)
+    expect(
+        arguments["out"].dtype == _OUTPUTS[outdata_type], "out must have the dtype that outdata_type names"
+    )
     expect(query.dtype == np.int8 and query.ndim == 3, "query must be int8, and [token, head, feature]")
     expect(
         k_descale.shape == v_descale.shape == query.shape[1:2], "the descales have one value for each head"
@@ -126,8 +132,12 @@ def flash_attention(
     num_kv_heads: int,
     out: Array,
     mask: Array | None = None,
+    kernel_type: int | None = 0,
 ) -> Array:
     """An fp16 mask is added to the scores. A bf16 one is nonzero where a key is hidden."""
+    expect_one_of(
+        "kernel_type", kernel_type or 0, (0, 2)
+    )  # On a card, 2 only approximates `exp` differently.
     q = _packed("query", query, num_heads)
     k, v = (_packed("key and value", x, num_kv_heads or num_heads) for x in (key, value))
     queries, keys = (attending.packed("seq_len", x.shape[2], seq_len.cumsum()) for x in (q, k))
@@ -171,17 +181,8 @@ _CHUNKED = f"{_CACHED}, {_TABLE}, Tensor mask, Tensor seq_len, {_HEADS}"
 @lowering(
     schema=f"atb::_npu_paged_attention_splitfuse({_CHUNKED}, {_OUT}) -> ()", forwards=_prefill, **_OPTIONS
 )
-@lowering(
-    schema=f"atb::_npu_paged_attention_splitfuse_v2({_CHUNKED}, *, int? mask_type=5, {_OUT}) -> ()",
-    forwards=_prefill,
-    **_OPTIONS,
-)
-def chunked_attention(mask: Array, mask_type: int | None = 3, **arguments: Any) -> Array:
-    """Mask type 3 has a row for each query, which is added to its scores. Type 5 stands for a causal mask."""
-    if mask_type in (5, None):
-        return _prefill(**arguments, edits=[_CAUSAL])
-    if mask_type != 3:
-        unsupported(f"mask_type={mask_type}")
+def chunked_attention(mask: Array, **arguments: Any) -> Array:
+    """The mask has a row for each query, which is added to its scores."""
     expect(
         mask.ndim == 2 and mask.shape[0] >= arguments["query"].shape[0],
         f"mask of size {mask.shape} needs a row for each query",
@@ -193,29 +194,45 @@ def chunked_attention(mask: Array, mask_type: int | None = 3, **arguments: Any) 
 
 
 @lowering(
+    schema=f"atb::_npu_paged_attention_splitfuse_v2({_CHUNKED}, *, int? mask_type=5, {_OUT}) -> ()",
+    forwards=_prefill,
+    **_OPTIONS,
+)
+@lowering(
     schema=f"""atb::_npu_flash_attention_qlens({_CACHED}, Tensor block_table, Tensor mask, Tensor seq_len,
     Tensor context_lens, {_HEADS}, {_OUT}) -> ()""",
     forwards=_prefill,
-    **{**_OPTIONS, "ignores": ("mask",)},
+    **_OPTIONS,
 )
+def causal_attention(mask: Array, mask_type: int | None = None, **arguments: Any) -> Array:
+    expect(mask_type in (5, None), f"mask_type must be 5, but got {mask_type}")
+    attending.check_triangle("mask", mask)
+    return _prefill(**arguments, edits=[_CAUSAL])
+
+
 @lowering(
     schema=f"""atb::_npu_flash_attention_prefix_v2.out({_CACHED}, Tensor block_table, Tensor mask, SymInt[] seq_len,
     SymInt[] context_lens, *, Tensor? slopes=None, int kernel_type=1, int mask_type=3, int num_kv_heads=0,
     int num_heads=0, float scale_value=1, {_OUT}) -> Tensor(a!)""",
     forwards=_prefill,
-    **{**_OPTIONS, "ignores": ("mask", "kernel_type")},
+    **_OPTIONS,
 )
-def prefix_attention(mask_type: int = 3, slopes: Array | None = None, **arguments: Any) -> Array:
-    """The mask only stands for a causal one. Types 4 and 5 add ALiBi, by distance or its root."""
-    expect(
-        mask_type == 3 or (mask_type in (4, 5) and slopes is not None),
-        "mask_type must be 3, or 4 or 5 with slopes",
-    )
+def prefix_attention(mask: Array, mask_type: int, slopes: Array | None, **arguments: Any) -> Array:
+    """Type 3 is causal. Types 4 and 5 add ALiBi, by distance or its root, which a square mask tabulates."""
+    if mask_type == 3:
+        return causal_attention(mask, **arguments)
+    expect(mask_type in (4, 5) and slopes is not None, "mask_type must be 3, or 4 or 5 with slopes")
+    by_head = mask.ndim == 3 and mask.shape[::2] == (arguments["num_heads"], 128)
+    expect(by_head or mask.shape == (256, 256), f"mask must be (256, 256) or (heads, n, 128): {mask.shape}")
+
+    def penalty(distance: Array) -> Array:
+        return jnp.maximum(distance, 0).astype(jnp.float32) ** (0.5 if mask_type == 5 else 1)
 
     def alibi(scores: Array, grid: Grid) -> Array:
-        distance = jnp.maximum(grid.distance, 0).astype(scores.dtype)
-        return scores + jnp.asarray(slopes)[:, None, None] * (
-            jnp.sqrt(distance) if mask_type == 5 else distance
-        )
+        return scores + jnp.asarray(slopes)[:, None, None] * penalty(grid.distance)
 
-    return _prefill(**arguments, edits=[_CAUSAL] if mask_type == 3 else [alibi, _CAUSAL])
+    if not by_head:
+        distance = jnp.arange(256)[:, None] - jnp.arange(256)
+        is_right = jnp.isclose(mask, penalty(distance), rtol=jnp.finfo(jnp.bfloat16).eps) | (distance < 0)
+        checks.require(is_right, RuntimeError, f"mask does not hold the distances of mask_type {mask_type}")
+    return _prefill(**arguments, edits=[alibi, _CAUSAL])

@@ -141,6 +141,11 @@ def scaling(scale: float) -> Edit:
     return lambda scores, grid: scores * scale
 
 
+def rounding_to_half(scores: Array, grid: Grid) -> Array:
+    """What a kernel's high-performance mode does. The gradient is not rounded."""
+    return scores + lax.stop_gradient(scores.astype(jnp.float16).astype(scores.dtype) - scores)
+
+
 def adding(table: Array) -> Edit:
     return lambda scores, grid: scores + grid.pick(table).astype(scores.dtype)
 
@@ -163,6 +168,13 @@ def check_table(
     expect(fits, f"{name} of size {table.shape} does not cover scores of size {wanted}")
 
 
+def check_triangle(name: str, mask: Array) -> None:
+    """A kernel cuts pieces out of a compressed mask, so no result is defined for any other content."""
+    expect(mask.ndim > 1 and mask.shape[-2] == mask.shape[-1], f"{name} of size {mask.shape} is not square")
+    is_right = (mask == 0) == jnp.tri(mask.shape[-1], dtype=bool)
+    checks.require(is_right, RuntimeError, f"{name} must be nonzero above its diagonal, and nowhere else")
+
+
 def sparse_mask(mask: Array, mode: int, before: int, after: int, check: Callable[[Array], None]) -> Edit:
     """Ascend's `sparse_mode`. The mask is nonzero where a key is hidden, and a full one is `check`ed."""
     expect(
@@ -183,6 +195,7 @@ def sparse_mask(mask: Array, mode: int, before: int, after: int, check: Callable
         mask.shape[-2:] == COMPRESSED and mask.size == math.prod(COMPRESSED),
         f"sparse_mode {mode} takes a triangular atten_mask of size {COMPRESSED}, but got {mask.shape}",
     )
+    check_triangle("atten_mask", mask)
     return hiding(
         lambda grid: (
             grid.j > grid.i if mode == 2 else grid.distance < 0 if mode == 3 else outside(grid.distance)

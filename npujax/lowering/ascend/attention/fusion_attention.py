@@ -23,7 +23,6 @@ from npujax.precision import Precision, is_float
 LANES = 8
 """Ascend stores each softmax statistic this many times."""
 _ALIBI_ROWS = 1024
-_TUNING = ("inner_precise", "gen_mask_parallel", "sync")
 _OPTIONS: dict[str, Any] = {
     "precision": Precision.MATMUL,
     "keep": ("pse", "sink", "softmax_max", "softmax_sum"),
@@ -93,12 +92,14 @@ def _position_bias(pse: Array, heads: int, queries: Tokens, keys: Tokens, is_pac
     return attending.adding(pse)
 
 
-def _prefix_mask(prefix: Array | None, queries: Tokens) -> Edit:
-    expect(
-        prefix is not None and prefix.shape == queries.lengths.shape,
-        "prefix needs a length for each sequence",
-    )
-    assert prefix is not None
+def _prefix_mask(mask: Array, prefix: Array | None, queries: Tokens) -> Edit:
+    """The compressed mask is a triangle above a block whose right half is hidden."""
+    expect(mask.shape[-2:] == (3072, 2048), f"sparse_mode 6 takes a (3072, 2048) mask, but got {mask.shape}")
+    attending.check_triangle("the top of atten_mask", mask[..., :2048, :])
+    is_right = (mask[..., 2048:, :] != 0) == (jnp.arange(2048) >= 1024)
+    checks.require(is_right, RuntimeError, "the last 1024 rows of atten_mask must hide their right half")
+    if prefix is None or prefix.shape != queries.lengths.shape:
+        raise ValueError("prefix needs a length for each sequence")
     return attending.hiding(lambda grid: (grid.distance < 0) & (grid.j >= prefix[grid.sequence]))
 
 
@@ -177,6 +178,8 @@ def _attention(
     if is_packed:
         queries = attending.packed("actual_seq_qlen", q.shape[2], actual_seq_qlen)
         keys = attending.packed("actual_seq_kvlen", k.shape[2], actual_seq_kvlen)
+    elif all(ends is not None and ends.size for ends in (actual_seq_qlen, actual_seq_kvlen)):
+        unsupported(f"actual_seq_qlen and actual_seq_kvlen in {layout}")
     else:
         queries, keys = attending.padded("query", q), attending.padded("key", k)
 
@@ -191,7 +194,7 @@ def _attention(
     if pse is not None:
         edits.insert(0 if pse_type else 1, _position_bias(pse, head_num, queries, keys, is_packed))
     if atten_mask is not None and sparse_mode == 6:
-        edits.append(_prefix_mask(prefix, queries))
+        edits.append(_prefix_mask(atten_mask, prefix, queries))
     elif atten_mask is not None:  # In mode 5 the mask itself shows the prefix.
         mode = 1 if sparse_mode == 5 else sparse_mode
         edits.append(attending.sparse_mask(atten_mask, mode, pre_tokens, next_tokens, check))
@@ -274,7 +277,11 @@ _SEEDS = "int seed=0, int offset=0, int numels=0"
 _GRAD_OPTIONS: dict[str, Any] = {
     **_OPTIONS,
     "forwards": _attention,
-    "ignores": (*_TUNING, "numels"),
+    "ignores": {
+        "inner_precise": "0 and 1 are reserved, and 2 guards fully masked rows, which is always done here",
+        "numels": "sizes a buffer for the dropout's bits, which follow from the seed and offset",
+        **dict.fromkeys(("gen_mask_parallel", "sync"), "schedules the drawing of the dropout's bits"),
+    },
     "renames": {"scale_value": "scale", "pre_tockens": "pre_tokens", "next_tockens": "next_tokens"},
 }
 

@@ -12,6 +12,7 @@ from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending, paging
 from npujax.lowering.ascend.attention.attending import Tokens, from_layout, to_layout
 from npujax.lowering.ascend.define import Dtypes, expect, expect_one_of, unsupported
+from npujax.lowering.ascend.quantisation.integers import to_integers
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision, is_float
 
@@ -59,11 +60,7 @@ def _quantised(x: Array, scale: Array, offset: Array | None) -> Array:
     def spread(factor: Array) -> Array:
         return factor.reshape(() if factor.size == 1 else (x.shape[1], 1, x.shape[3]))
 
-    return (
-        jnp.round(x * spread(scale) + (0 if offset is None else spread(offset)))
-        .clip(-128, 127)
-        .astype(jnp.int8)
-    )
+    return to_integers(x * spread(scale) + (0 if offset is None else spread(offset)))
 
 
 def _after_prefix(keys: Tokens, size: int, length: Array | None) -> Tokens:
@@ -187,8 +184,8 @@ def infer_attention(
         attending.check_table(name, table, num_heads, queries, keys, is_packed=ragged)
 
     edits = [attending.scaling(scale)]
-    if inner_precise & 1 and not decoding and dtypes["query"] == np.float16:  # The high-performance mode.
-        edits.insert(0, lambda scores, grid: scores.astype(jnp.float16).astype(scores.dtype))
+    if inner_precise & 1 and not decoding and dtypes["query"] == np.float16:
+        edits.insert(0, attending.rounding_to_half)
     if pse_shift is not None:
         check(pse_shift, "pse_shift")
         edits.append(attending.adding(pse_shift))

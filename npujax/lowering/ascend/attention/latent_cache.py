@@ -9,13 +9,10 @@ from jax import Array
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import paging
 from npujax.lowering.ascend.define import expect, expect_one_of
-from npujax.lowering.ascend.layers.transformer import rms_norm, rotary_mul
+from npujax.lowering.ascend.layers.positions import interleave_rope
+from npujax.lowering.ascend.layers.transformer import rms_norm
+from npujax.lowering.ascend.quantisation.integers import to_integers
 from npujax.lowering.registry import lowering
-
-
-def _rotated(x: Array, cos: Array, sin: Array) -> Array:
-    """Neighbouring features are pairs, which the result holds in its two halves."""
-    return rotary_mul(jnp.concatenate([x[..., ::2], x[..., 1::2]], -1), cos, sin, "half")
 
 
 def _stored(cache: Array, x: Array, scale: Array | None, index: Array, mode: str) -> Array:
@@ -23,7 +20,7 @@ def _stored(cache: Array, x: Array, scale: Array | None, index: Array, mode: str
     expect((scale is not None) == (cache.dtype == np.int8), "a cache takes a scale if and only if it is int8")
     expect(cache.ndim == 4, f"a cache has 4 dimensions, but got size {cache.shape}")
     (batch, heads, length, width), size = x.shape, cache.shape[1]
-    x = (x if scale is None else jnp.round(x * scale).clip(-128, 127)).astype(cache.dtype).swapaxes(1, 2)
+    x = (x if scale is None else to_integers(x * scale)).astype(cache.dtype).swapaxes(1, 2)
     wanted = batch * (-(-length // size) if "BLK" in mode else length)
     expect(index.size == wanted, f"cache_mode {mode} needs {wanted} indices, but got {index.size}")
     index = index.reshape(batch, -1)
@@ -46,7 +43,7 @@ def _stored(cache: Array, x: Array, scale: Array | None, index: Array, mode: str
     Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, Tensor? v=None, float epsilon=1e-5,
     str cache_mode='Norm', bool is_output_kv=False) -> (Tensor(a!), Tensor(b!), Tensor, Tensor)""",
     keep=("k_cache", "ckv_cache"),
-    ignores=("is_output_kv",),
+    ignores={"is_output_kv": "without it, a card leaves the last two results undefined"},
 )
 def kv_rmsnorm_rope_cache(
     kv: Array,
@@ -67,10 +64,10 @@ def kv_rmsnorm_rope_cache(
     expect(kv.ndim == 4 and gamma.ndim == 1, "kv must have 4 dimensions and gamma 1")
     normal, rest = rms_norm(kv[..., : gamma.size], gamma, epsilon)[0], kv[..., gamma.size :]
     if v is None:
-        key, v = _rotated(rest, cos, sin), normal
+        key, v = interleave_rope(rest, cos, sin), normal
     else:
         width = cos.shape[-1]
-        key = jnp.concatenate([_rotated(normal[..., :width], cos, sin), normal[..., width:]], -1)
+        key = jnp.concatenate([interleave_rope(normal[..., :width], cos, sin), normal[..., width:]], -1)
     return (
         key,
         v,

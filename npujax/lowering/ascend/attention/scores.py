@@ -12,7 +12,6 @@ from npujax.precision import Precision
 @lowering(
     schema="""npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, Tensor relative_pos_bias,
     float scale_value=1.0, int inner_precision_mode=0) -> Tensor""",
-    ignores=("inner_precision_mode",),
 )
 def masked_softmax_with_rel_pos_bias(
     x: Array, atten_mask: Array | None, relative_pos_bias: Array, scale_value: float

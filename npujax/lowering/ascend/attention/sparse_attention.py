@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from jax import Array
 
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending
 from npujax.lowering.ascend.attention.attending import from_layout, to_layout
-from npujax.lowering.ascend.define import expect
+from npujax.lowering.ascend.define import Dtypes, expect, expect_one_of
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -23,7 +24,7 @@ from npujax.precision import Precision
     grad=(0,),
     wide=(1,),
     runtime=("actual_seq_lengths", "actual_seq_lengths_kv"),
-    ignores=("inner_precise", "softmax_lse_flag"),
+    ignores={"softmax_lse_flag": "without it, a card leaves the second result undefined"},
 )
 def block_sparse_attention(
     query: Array,
@@ -35,10 +36,13 @@ def block_sparse_attention(
     kv_input_layout: str,
     num_key_value_heads: int,
     scale_value: float,
+    inner_precise: int,
     actual_seq_lengths: Array | None,
     actual_seq_lengths_kv: Array | None,
+    dtypes: Dtypes,
 ) -> tuple[Array, Array]:
     """The mask is nonzero for the blocks of scores that count."""
+    expect_one_of("inner_precise", inner_precise, (0, 1))
     layout = q_input_layout
     expect(
         layout == kv_input_layout and layout in ("TND", "BNSD"),
@@ -73,5 +77,6 @@ def block_sparse_attention(
     hidden = attending.hiding(
         lambda grid: grid._replace(i=grid.i // rows, j=grid.j // columns).pick(block_sparse_mask) == 0
     )
-    result = attending.attend(q, k, v, queries, keys, [attending.scaling(scale_value), hidden])
+    rounding = [attending.rounding_to_half] if inner_precise and dtypes["query"] == np.float16 else []
+    result = attending.attend(q, k, v, queries, keys, [*rounding, attending.scaling(scale_value), hidden])
     return to_layout(result.output, layout), to_layout(result.log_sum_exp, layout)

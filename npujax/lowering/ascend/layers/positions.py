@@ -41,6 +41,7 @@ def apply_rotary_pos_emb(
 
 @lowering(schema="npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor")
 def interleave_rope(x: Array, cos: Array, sin: Array) -> Array:
+    """Neighbouring features are pairs, which the result holds in its two halves."""
     expect(
         x.ndim == cos.ndim == 4 and x.shape[3] == cos.shape[3], f"x {x.shape} does not match cos {cos.shape}"
     )

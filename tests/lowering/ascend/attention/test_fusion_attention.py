@@ -53,6 +53,8 @@ def test_sparse_modes(sparse_mode):
         (J > I + 2) & (torch.tensor([4, 6]).view(2, 1, 1, 1) <= J),
     ][sparse_mode]
     mask = full.npu() if sparse_mode in (0, 1, 5) else triangle()
+    if sparse_mode == 6:
+        mask = torch.cat([mask, (torch.arange(2048) >= 1024).expand(1024, -1).npu()])
     options = {
         "atten_mask": mask,
         "sparse_mode": sparse_mode,
@@ -216,3 +218,36 @@ def test_bad_arguments():
             fused(q, k, v, **options)
     with pytest.raises(RuntimeError, match="at most 7 tokens"):
         fused(*(x.npu() for x in packed()), "TND", actual_seq_qlen=[8], actual_seq_kvlen=[9])[0].cpu()
+
+
+def test_a_compressed_mask_must_hold_what_it_stands_for():
+    inputs = [x.npu() for x in qkv()]
+    for sparse_mode, mask, message in [
+        (2, ~triangle(), "above its diagonal"),
+        (3, triangle().T, "above its diagonal"),
+        (6, triangle(), "3072"),
+        (6, torch.cat([triangle(), triangle()[:1024]]), "right half"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            fused(*inputs, atten_mask=mask, sparse_mode=sparse_mode, prefix=[4, 6])[0].cpu()
+
+
+def test_lengths_need_packed_sequences():
+    with pytest.raises(NotImplementedError, match="actual_seq_kvlen in BNSD"):
+        fused(*(x.npu() for x in qkv()), actual_seq_qlen=[3, 8], actual_seq_kvlen=[7, 14])
+
+
+def test_block_sparse_attention_rounds_its_scores_unless_asked_not_to():
+    """The two scores are 2048 and 2049, which are one number in fp16."""
+    rows = ([[1, 1]], [[2048, 0], [2048, 1]], [[0, 0], [1, 1]])
+    inputs = [torch.tensor([[x]]).half().npu() for x in rows]
+    mask = torch.ones(1, 1, 1, 1, dtype=torch.int8).npu()
+
+    def attend(inner_precise):
+        options = {"q_input_layout": "BNSD", "kv_input_layout": "BNSD", "inner_precise": inner_precise}
+        return torch_npu.npu_block_sparse_attention(*inputs, mask, [1, 128], scale_value=1, **options)[0]
+
+    assert_close(attend(0), torch.ones(1, 1, 1, 2).sigmoid().half())
+    assert_close(attend(1), torch.full((1, 1, 1, 2), 0.5).half())
+    with pytest.raises(RuntimeError, match="inner_precise"):
+        attend(2)

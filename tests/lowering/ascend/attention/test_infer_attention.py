@@ -11,6 +11,7 @@ TABLE = torch.tensor([[3, 1, -1], [0, 4, 2]], dtype=torch.int32)
 LENGTHS = [6, 9]
 HEADS = {"num_heads": 4, "num_key_value_heads": 2}
 infer = torch_npu.npu_fused_infer_attention_score
+prefix_v2 = torch_npu.atb._npu_flash_attention_prefix_v2
 
 
 def on_npu(op, *args, **kwargs):
@@ -159,7 +160,7 @@ def test_atb_paged_attention():
         q.npu(), *cached, TABLE.npu(), lengths, mask, counts, 2, 4, 0.3, first
     )
     torch_npu._npu_flash_attention_qlens(
-        q.npu(), *cached, TABLE.npu(), mask, counts, lengths, 2, 4, 0.3, second
+        q.npu(), *cached, TABLE.npu(), compressed().npu(), counts, lengths, 2, 4, 0.3, second
     )
     assert_close((first, second), (expected, expected))
 
@@ -231,3 +232,72 @@ def test_latent_cache(cache_mode):
     for target, result in zip(targets, results):
         stored = target.view(2, -1, 4, 16).transpose(1, 2) if "NZ" in cache_mode else target
         assert_close(stored.reshape(2, 1, 4, -1), F.pad(result, (0, 0, 0, 1)))
+
+
+def compressed(size=128):
+    return causal(size, size) * -1e4
+
+
+def prefill(op, mask, **options):
+    """The result for two and three new queries, then those queries and their keys and values."""
+    q, (k, v), out = torch.randn(5, 4, 16), caches(), torch.empty(5, 4, 16).npu()
+    lengths = {"seq_len": torch.tensor([2, 3]), "context_lens": torch.tensor(LENGTHS)}
+    if op is prefix_v2:
+        lengths = {name: x.tolist() for name, x in lengths.items()}
+    heads = {"num_kv_heads": 2, "num_heads": 4, "scale_value": 0.3}
+    on_npu(op, q, k, v, TABLE, mask=mask, **lengths, **heads, **options, out=out)
+    return out.cpu(), (q.split([2, 3]), sequences(k), sequences(v))
+
+
+@pytest.mark.parametrize(
+    "op", [torch_npu._npu_flash_attention_qlens, torch_npu._npu_paged_attention_splitfuse_v2, prefix_v2]
+)
+def test_atb_prefill_takes_only_a_causal_mask(op):
+    result, inputs = prefill(op, compressed())
+    assert_close(result, by_sequence(*inputs, 0.3))
+    for mask, message in [
+        (compressed().T, "diagonal"),
+        (compressed() * 0, "diagonal"),
+        (compressed()[:5], "square"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            prefill(op, mask)
+
+
+@pytest.mark.parametrize(("mask_type", "power"), [(4, 1), (5, 0.5)])
+def test_atb_prefill_with_alibi(mask_type, power):
+    table = (torch.arange(256.0)[:, None] - torch.arange(256)).clamp(min=0) ** power
+    options = {"mask_type": mask_type, "slopes": -torch.rand(4)}
+    mask = table.masked_fill(causal(256, 256), torch.inf).bfloat16()
+    result, inputs = prefill(prefix_v2, mask, **options)
+    q, k, v = (x[1].transpose(0, 1) for x in inputs)
+    expected = attention(q, k, v, 0.3, causal(3, 9), options["slopes"][:, None, None] * table[6:9, :9])
+    assert_close(result[2:], expected.transpose(0, 1))
+    for wrong, message in [(mask * 2, "distances"), (mask[:128, :128], "256")]:
+        with pytest.raises(RuntimeError, match=message):
+            prefill(prefix_v2, wrong, **options)
+
+
+def test_atb_kernel_and_mask_types():
+    with pytest.raises(RuntimeError, match="mask_type must be 5"):
+        prefill(torch_npu._npu_paged_attention_splitfuse_v2, compressed(), mask_type=3)
+    with pytest.raises(NotImplementedError, match="kernel_type"):
+        prefill(prefix_v2, compressed(), kernel_type=0)
+    inputs, out = torch.randn(3, 4, 2, 8), torch.empty(4, 2, 8).npu()
+    args = (torch_npu._npu_flash_attention_unpad_v2, *inputs, torch.tensor([4]), 0.3, 2, 2)
+    on_npu(*args, kernel_type=2, out=out)
+    assert_close(out, by_sequence(*inputs[:, None], 0.3, None))
+    with pytest.raises(RuntimeError, match="kernel_type must be one of 0, 2"):
+        on_npu(*args, kernel_type=1, out=out)
+
+
+@pytest.mark.parametrize(("code", "dtype", "other"), [(1, torch.half, 27), (27, torch.bfloat16, 1)])
+def test_atb_int8_attention_gives_the_dtype_that_is_asked_for(code, dtype, other):
+    q, (k, v) = torch.randint(-3, 3, (2, 4, 16)).char(), torch.randint(-3, 3, (2, 5, 4, 2, 16)).char()
+    descale, out = torch.full((4,), 0.5), torch.empty(2, 4, 16, dtype=dtype).npu()
+    args = (torch_npu._npu_paged_attention_quant, q, k, v, 2, 4, 0.3, TABLE, torch.tensor(LENGTHS), 3)
+    on_npu(*args, code, descale, descale, out)
+    assert_close(out, by_sequence((q / 2).split(1), sequences(k.float()), sequences(v / 2), 0.3).to(dtype))
+    for wrong in (other, 0):
+        with pytest.raises(RuntimeError, match="outdata_type"):
+            on_npu(*args, wrong, descale, descale, out)

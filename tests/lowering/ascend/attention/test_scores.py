@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch_npu as ops
 from formula import against
@@ -17,3 +18,9 @@ def test_softmax_and_its_gradient_in_place():
         lambda x, grad, values: torch.autograd.grad(x.requires_grad_().softmax(-1) @ values, x, grad),
         *(torch.randn(2, 3, 5), torch.randn(2, 3, 4), torch.randn(2, 5, 4)),
     )
+
+
+def test_windowed_softmax_has_one_precision_mode():
+    x = torch.randn(2, 3, 4, 4).npu()
+    with pytest.raises(NotImplementedError, match="inner_precision_mode"):
+        ops.npu_masked_softmax_with_rel_pos_bias(x, None, x[0], 1.0, 1)
