@@ -107,7 +107,7 @@ def distance_iou(x: Array, gtboxes: Array, trans: bool, is_cross: bool, mode: in
     schema="""npu_ciou(Tensor self, Tensor gtboxes, bool trans=False, bool is_cross=True, int mode=0,
     bool atan_sub_flag=False) -> Tensor""",
     grad=True,
-    ignores=("atan_sub_flag",),
+    ignores={"atan_sub_flag": "saves a term for the gradient, which is recomputed here"},
 )
 def complete_iou(x: Array, gtboxes: Array, trans: bool, is_cross: bool, mode: int) -> Array:
     a, b = _pairs(x, gtboxes, trans, is_cross)

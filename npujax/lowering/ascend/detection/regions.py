@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,18 +79,21 @@ def roi_align(
 @lowering(
     schema="""npu_roi_alignbk(Tensor self, Tensor rois, int[] xdiff_shape, int pooled_width, int pooled_height,
     float spatial_scale, int sample_num, int? roi_end_mode=None) -> Tensor""",
-    ignores=("pooled_width", "pooled_height"),
+    forwards=roi_align,
 )
 def roi_align_backward(
-    x: Array, rois: Array, xdiff_shape: Ints, spatial_scale: float, sample_num: int, roi_end_mode: int | None
+    x: Array,
+    xdiff_shape: Ints,
+    pooled_width: int,
+    pooled_height: int,
+    roi_end_mode: int | None,
+    **arguments: Any,
 ) -> Array:
-    """The gradient's own shape gives the pooled size. Without a mode, Ascend takes mode 1."""
+    """Ascend's own ROIAlign module swaps the two sizes, so either order passes. No mode means mode 1."""
     expect(x.ndim == 4, f"the gradient must have shape (K, C, H, W), but got {x.shape}")
-    mode = 1 if roi_end_mode is None else roi_end_mode
-
-    def forward(features: Array) -> Array:
-        return roi_align(features, rois, spatial_scale, x.shape[2], x.shape[3], sample_num, mode)
-
+    expect_one_of("the pooled size", (pooled_height, pooled_width), (x.shape[2:], x.shape[:1:-1]))
+    arguments["roi_end_mode"] = 1 if roi_end_mode is None else roi_end_mode
+    forward = partial(roi_align, pooled_height=x.shape[2], pooled_width=x.shape[3], **arguments)
     return _pulled_back(forward, x, jnp.zeros(xdiff_shape, x.dtype))[0]
 
 
@@ -178,20 +183,8 @@ def deformed_windows(
 
 @lowering(
     schema=f"""npujax::deformed_windows_backward(Tensor grad, Tensor self, Tensor offset,
-    {_DEFORMATION}) -> (Tensor, Tensor)"""
+    {_DEFORMATION}) -> (Tensor, Tensor)""",
+    forwards=deformed_windows,
 )
-def deformed_windows_backward(
-    grad: Array,
-    x: Array,
-    offset: Array,
-    window: Ints,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-    modulated: bool,
-) -> tuple[Array, ...]:
-    def forward(x: Array, offset: Array) -> Array:
-        return deformed_windows(x, offset, window, stride, padding, dilation, groups, modulated)
-
-    return _pulled_back(forward, grad, x, offset)
+def deformed_windows_backward(grad: Array, x: Array, offset: Array, **arguments: Any) -> tuple[Array, ...]:
+    return _pulled_back(partial(deformed_windows, **arguments), grad, x, offset)

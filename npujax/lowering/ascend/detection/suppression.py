@@ -46,12 +46,11 @@ def _select(
     schema="""npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, Tensor iou_threshold,
     Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)""",
     runtime=("iou_threshold", "scores_threshold"),
-    ignores=("pad_to_max_output_size",),
+    ignores={"pad_to_max_output_size": "Ascend's host code gives the indices their full length either way"},
 )
 def nms(
     x: Array, scores: Array, max_output_size: int, iou_threshold: Array, scores_threshold: Array
 ) -> tuple[Array, Array]:
-    """Ascend pads the indices whether it is asked to or not."""
     overlaps.expect_boxes(self=x)
     alive = scores > scores_threshold.reshape(())
     return _select(x, scores, alive, iou_threshold.reshape(()), int(max_output_size))

@@ -155,7 +155,7 @@ def add_rms_norm_dynamic_quant(
     -> (Tensor, Tensor, Tensor, Tensor)""",
     grad=(0, 3),
     wide=(1, 2),
-    ignores=("additional_output",),
+    ignores={"additional_output": "only asks for the last result, which is always computed here"},
 )
 def add_layer_norm(
     x1: Array, x2: Array, gamma: Array, beta: Array, epsilon: float, dtypes: Dtypes

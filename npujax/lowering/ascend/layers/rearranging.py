@@ -26,14 +26,17 @@ def _with_out(name: str, parameters: str, **options: Any) -> Callable[[F], F]:
 
 
 @_with_out(
-    "npu_transpose", "Tensor self, int[] perm, bool require_contiguous=True", ignores=("require_contiguous",)
+    "npu_transpose",
+    "Tensor self, int[] perm, bool require_contiguous=True",
+    ignores={"require_contiguous": "skips making the input contiguous, which the caller vouches for"},
 )
 def transpose(x: Array, perm: Ints) -> Array:
     return x.transpose(perm)
 
 
-@_with_out("npu_reshape", "Tensor self, int[] shape, bool can_refresh=False", ignores=("can_refresh",))
+@_with_out("npu_reshape", "Tensor self, int[] shape, bool can_refresh=False")
 def reshape(x: Array, shape: Ints) -> Array:
+    """With `can_refresh`, Ascend copies nothing and the result is memory that was never written."""
     return x.reshape(shape)
 
 

@@ -19,7 +19,9 @@ def _expect_channels(x: Array) -> None:
 
 
 @lowering(
-    schema="batch_norm_reduce(Tensor input, float eps) -> (Tensor, Tensor)", wide=(0, 1), ignores=("eps",)
+    schema="batch_norm_reduce(Tensor input, float eps) -> (Tensor, Tensor)",
+    wide=(0, 1),
+    ignores={"eps": "reserved: Ascend's host code does not read it"},
 )
 def channel_sums(input: Array) -> tuple[Array, Array]:
     _expect_channels(input)

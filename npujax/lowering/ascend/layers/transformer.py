@@ -72,12 +72,15 @@ def geglu(x: Array, dim: int, approximate: int, activate_left: bool) -> tuple[Ar
     return linear * activated, activated
 
 
-@lowering(
-    schema=f"npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, {_GEGLU}) -> Tensor",
-    ignores=("gelu",),
-)
-def geglu_grad(grad_output: Array, x: Array, dim: int, approximate: int, activate_left: bool) -> Array:
-    return jax.vjp(lambda x: geglu(x, dim, approximate, activate_left)[0], x)[1](grad_output)[0]
+@lowering(schema=f"npu_geglu_grad(Tensor grad_output, Tensor self, Tensor gelu, {_GEGLU}) -> Tensor")
+def geglu_grad(
+    grad_output: Array, x: Array, gelu: Array, dim: int, approximate: int, activate_left: bool
+) -> Array:
+    """The linear half's gradient comes from the `gelu` that is given, and the gate's from `x`."""
+    expect(gelu.shape == grad_output.shape, f"gelu must be {grad_output.shape}, but got {gelu.shape}")
+    (gradient,) = jax.vjp(lambda x: geglu(x, dim, approximate, activate_left)[0], x)[1](grad_output)
+    step = -1 if activate_left else 1
+    return jnp.concatenate([grad_output * gelu, _halves(gradient, dim)[::step][1]][::step], dim)
 
 
 _ROTARY = "Tensor self, Tensor r1, Tensor r2, str rotary_mode='half'"

@@ -73,7 +73,7 @@ def _within_best_groups(scores: Array, count: int, kept: int, leaders: int) -> A
     -> (Tensor, Tensor, Tensor)""",
     grad=(0,),
     wide=(2,),
-    ignores=("out_flag",),
+    ignores={"out_flag": "without it, a card leaves the last result undefined"},
 )
 def gating_top_k(
     x: Array,

@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[int, Callable[[Array], Array]] = {
     5: jax.nn.silu,
 }
 _UNSPLIT, _BY_ROWS, _BY_DEPTH = -1, 0, 2
+_TUNING = {"tuning_config": "a hint for the kernel's tiling"}
 
 
 class Experts(NamedTuple):
@@ -140,7 +141,7 @@ _SCALES = ("scale", "per_token_scale", "antiquant_scale", "antiquant_offset")
     precision=Precision.MATMUL,
     grad=True,
     keep=_SCALES,
-    ignores=("tuning_config",),
+    ignores=_TUNING,
 )
 def grouped_matmul(
     x: Arrays,
@@ -263,7 +264,7 @@ def grouped_matmul_swiglu_quant(
     int[]? tuning_config=None, int? x_dtype=None, int? weight_dtype=None, int? weight_scale_dtype=None,
     int? x_scale_dtype=None) -> (Tensor, Tensor)""",
     wide=(1,),
-    ignores=("tuning_config",),
+    ignores=_TUNING,
 )
 def grouped_matmul_swiglu_quant_v2(
     x: Array,

@@ -65,7 +65,7 @@ def token_permute(tokens: Array, indices: Array, num_out_tokens: int | None) -> 
     schema="""npu_moe_token_unpermute(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None,
     bool padded_mode=False, int[]? restore_shape=None) -> Tensor""",
     grad=True,
-    ignores=("restore_shape",),
+    ignores={"restore_shape": "applies only with padded_mode, which raises"},
 )
 def token_unpermute(permuted_tokens: Array, sorted_indices: Array, probs: Array | None) -> Array:
     """The rows that `num_out_tokens` cut off count as zeros."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -87,46 +88,36 @@ def anti_quant(
     return Typed(shifted * _along("scale", scale, x, -1), jnp.dtype(target))
 
 
-def _smoothed(x: Array, smooth_scales: Array | None, group_index: Array | None, quant_mode: str) -> Array:
+def _smoothed(input: Array, smooth_scales: Array | None, group_index: Array | None, quant_mode: str) -> Array:
     expect_one_of("quant_mode", quant_mode, ("pertoken", "perchannel", "pertensor"))
     if quant_mode != "pertoken":
         unsupported(f"quant_mode={quant_mode!r}")
-    expect(x.ndim > 1, f"input must have at least 2 dimensions, but got {x.shape}")
+    expect(input.ndim > 1, f"input must have at least 2 dimensions, but got {input.shape}")
     if smooth_scales is None:
         expect(group_index is None, "group_index needs smooth_scales")
-        return x
-    shape = (*(() if group_index is None else group_index.shape), x.shape[-1])
+        return input
+    shape = (*(() if group_index is None else group_index.shape), input.shape[-1])
     expect(smooth_scales.shape == shape, f"smooth_scales must be {shape}, but got {smooth_scales.shape}")
     if group_index is None:
-        return x * smooth_scales
-    rows = math.prod(x.shape[:-1])
-    return x * per_row(smooth_scales, group_ends(group_index, CUMULATIVE, rows), rows).reshape(x.shape)
-
-
-@lowering(schema=f"npu_dynamic_quant{_DYNAMIC} -> (Tensor, Tensor)", wide=(1,))
-def dynamic_quant(
-    input: Array,
-    smooth_scales: Array | None,
-    group_index: Array | None,
-    dst_type: int | None,
-    quant_mode: str,
-) -> tuple[Array, Array]:
-    x = _smoothed(input, smooth_scales, group_index, quant_mode)
-    return quantise_rows(x, dtype_named("dst_type", dst_type, NARROW))
-
-
-@lowering(schema=f"npu_dynamic_quant_asymmetric{_DYNAMIC} -> (Tensor, Tensor, Tensor)", wide=(1, 2))
-def dynamic_quant_asymmetric(
-    input: Array,
-    smooth_scales: Array | None,
-    group_index: Array | None,
-    dst_type: int | None,
-    quant_mode: str,
-) -> tuple[Array, Array, Array]:
-    x, target = (
-        _smoothed(input, smooth_scales, group_index, quant_mode),
-        dtype_named("dst_type", dst_type, NARROW),
+        return input * smooth_scales
+    rows = math.prod(input.shape[:-1])
+    return input * per_row(smooth_scales, group_ends(group_index, CUMULATIVE, rows), rows).reshape(
+        input.shape
     )
+
+
+@lowering(schema=f"npu_dynamic_quant{_DYNAMIC} -> (Tensor, Tensor)", wide=(1,), forwards=_smoothed)
+def dynamic_quant(dst_type: int | None, **arguments: Any) -> tuple[Array, Array]:
+    return quantise_rows(_smoothed(**arguments), dtype_named("dst_type", dst_type, NARROW))
+
+
+@lowering(
+    schema=f"npu_dynamic_quant_asymmetric{_DYNAMIC} -> (Tensor, Tensor, Tensor)",
+    wide=(1, 2),
+    forwards=_smoothed,
+)
+def dynamic_quant_asymmetric(dst_type: int | None, **arguments: Any) -> tuple[Array, Array, Array]:
+    x, target = _smoothed(**arguments), dtype_named("dst_type", dst_type, NARROW)
     limits, top = jnp.iinfo(target), x.max(-1, keepdims=True)
     scale = quotient(top - x.min(-1, keepdims=True), limits.max - limits.min)
     scale = jnp.where(scale == 0, 1, scale)  # Any scale represents a constant row.
@@ -144,7 +135,7 @@ def trans_quant_param(scale: Array, offset: Array | None, round_mode: int | None
 
 @lowering(
     schema="npu_convert_weight_to_int4pack(Tensor weight, int inner_k_tiles=0) -> Tensor",
-    ignores=("inner_k_tiles",),
+    ignores={"inner_k_tiles": "reserved: Ascend's host code does not read it"},
 )
 def convert_weight_to_int4pack(weight: Array) -> Array:
     if weight.dtype == jnp.float32:

@@ -72,7 +72,7 @@ def quant_matmul(
     schema="""npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale,
     Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None,
     int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None) -> Tensor""",
-    ignores=("inner_precise",),
+    ignores={"inner_precise": "allows a faster kernel for the same formula, whose rounding is unspecified"},
 )
 def weight_quant_batchmatmul(
     x: Array,

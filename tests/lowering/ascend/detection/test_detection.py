@@ -164,3 +164,10 @@ def test_bad_boxes_are_refused():
         ops.npu_batch_nms(npu([[[[0, 0, 1, 1]]]]), npu([[[1]]]), 0, 0.5, 1, 1, transpose_box=True)
     with pytest.raises(IndexError, match="index 2"):
         ops.npu_roi_align(torch.ones(1, 1, 4, 4).npu(), npu([[2, 0, 0, 1, 1]]), 1, 1, 1, 1, 0).cpu()
+
+
+def test_roi_align_backward_checks_the_pooled_size():
+    args = torch.randn(1, 3, 2, 3).npu(), npu([[0, 1, 1, 6, 9]]), (1, 3, 9, 8)
+    assert_close(ops.npu_roi_alignbk(*args, 2, 3, 0.5, 2), ops.npu_roi_alignbk(*args, 3, 2, 0.5, 2))
+    with pytest.raises(RuntimeError, match="pooled size"):
+        ops.npu_roi_alignbk(*args, 3, 3, 0.5, 2)

@@ -85,3 +85,14 @@ def test_illegal_arguments():
         torch_npu.npu_rms_norm(x, x[:, 0])
     with pytest.raises(RuntimeError, match="half or interleave"):
         torch_npu.npu_rotary_mul(x.T, x.T, x.T, "quarter")
+
+
+@pytest.mark.parametrize("activate_left", [False, True])
+def test_geglu_grad_uses_the_gelu_that_it_is_given(activate_left):
+    x, (dy, gelu) = torch.randn(4, 3), torch.randn(2, 2, 3)
+    linear, gate = x.chunk(2)[:: -1 if activate_left else 1]
+    halves = [dy * gelu, torch.ops.aten.gelu_backward(dy * linear, gate)]
+    result = torch_npu.npu_geglu_grad(dy.npu(), x.npu(), gelu.npu(), 0, 0, activate_left)
+    assert_close(result, torch.cat(halves[:: -1 if activate_left else 1]))
+    with pytest.raises(RuntimeError, match="gelu must be"):
+        torch_npu.npu_geglu_grad(dy.npu(), x.npu(), gelu[:1].npu(), 0)

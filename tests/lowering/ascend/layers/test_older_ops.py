@@ -235,3 +235,8 @@ def test_attention_layers():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(2, 2).npu())
+
+
+def test_reshape_that_would_copy_nothing_raises():
+    with pytest.raises(NotImplementedError, match="can_refresh"):
+        ops.npu_reshape(torch.ones(2, 3).npu(), (6,), True)
