@@ -16,15 +16,26 @@ _STATUS_LENGTH = 8
 
 
 def get_cann_version(module: str = "CANN") -> str:
-    """The release of Ascend's software whose behaviour is modelled."""
-    return chips.CANN_VERSION
+    """The release of CANN that is modelled. Empty for an unknown package, and for DRIVER, as there is none."""
+    if not isinstance(module, str):
+        raise RuntimeError(f"get_cann_version takes the name of a package, but got {module!r}")
+    packages = (  # Those that GetCANNInfo.cpp in Ascend/pytorch knows.
+        "CANN COMPILER HCCL OPP OPP_KERNEL RUNTIME TOOLKIT acl_extend aoe asc-devkit asc-tools ascendnpu-ir "
+        "bisheng-compiler dflow-executor dvpp ge-compiler ge-executor graph_autofusion hccl hcomm hixl metadef "
+        "ncs oam_tools opbase ops_cv ops_legacy ops_math ops_nn ops_transformer pto_isa pyACL runtime tbe-tik "
+        "test-ops"
+    )
+    return chips.CANN_VERSION if module in packages.split() else ""
 
 
 def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
-    ours, theirs = (
-        [int(n) for n in re.findall(r"\d+", text)] for text in (get_cann_version(module), version)
-    )
-    return ours >= theirs
+    """As in torch_npu, a version needs three parts, and one that is not x.y.z or its pre-release counts as old."""
+    if module == "DRIVER" or (re.match(r"[0-8][.-]", version) and version < "8.1.RC1"):
+        raise RuntimeError(f"Only CANN's packages, from 8.1.RC1 on, can be compared, not {module} {version}")
+    if not (get_cann_version(module) and re.match(r"\d+[.-]\d+[.-]", version)):
+        return False
+    wanted = re.fullmatch(r"(\d+)[.-](\d+)[.-](\d+)(?:[.-](?:alpha|beta|rc)[.-]?\d*)?", version, re.I)
+    return not wanted or [*map(int, chips.CANN_VERSION.split("."))] >= [*map(int, wanted.groups())]
 
 
 def get_soc_version() -> int:
