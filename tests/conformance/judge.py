@@ -1,6 +1,7 @@
 """Judging one OpInfo entry: forward in each dtype, with its variants, then gradients and error inputs."""
 
 import random
+import re
 import tomllib
 import warnings
 from pathlib import Path
@@ -22,13 +23,25 @@ RUNS_PER_PROGRAM = 48
 
 OPS = {op.full_name: op for op in op_db}
 KNOWN = {
-    (name, check): reason
+    (name, check): entry["fails_with"]
     for path in Path(__file__).with_name("known").glob("*.toml")
     for name, entry in tomllib.loads(path.read_text()).items()
-    for checks, reason in entry.items()
+    for checks in entry.keys() - {"fails_with"}
     for check in checks.split()
 }
-"""The strict expected failures."""
+"""The strict expected failures, each with a pattern for the start of its `Type: message`."""
+
+
+class NothingCompared(Exception):
+    """The check has no call that reaches the device and that the CPU gives a reference for."""
+
+
+def is_known(name, check, error):
+    return (name, check) in KNOWN and bool(re.match(KNOWN[name, check], f"{type(error).__name__}: {error}"))
+
+
+def names_cpu(x):
+    return isinstance(x, str | torch.device) and str(x) == "cpu"
 
 
 def copied(tree, device):
@@ -36,7 +49,7 @@ def copied(tree, device):
     storages = {}
 
     def move(x):
-        if isinstance(x, str | torch.device) and str(x) == "cpu":
+        if names_cpu(x):
             return device
         if not isinstance(x, torch.Tensor) or x.is_meta:
             return x
@@ -123,10 +136,10 @@ def compare(op, way, sample, actual, expected):
         assert_close(canonical(actual), canonical(precise))
 
 
-def chosen(items, limit):
+def shuffled(items):
     items = list(items)
     random.Random(0).shuffle(items)
-    return items[:limit]
+    return items
 
 
 def applies(op, check):
@@ -137,21 +150,39 @@ def applies(op, check):
     return getattr(torch, check) in op.supported_dtypes("cpu")
 
 
-def check_samples(op, check, limit):
+def reaches_device(op, sample):
+    """A call with no tensor and no device, such as `torch.pow(2, 3)`, would compare the CPU with itself."""
+    leaves = tree_leaves((sample.input, sample.args, sample.kwargs))
+    return op.is_factory_function or any(names_cpu(x) or getattr(x, "is_cpu", False) for x in leaves)
+
+
+def has_values(results):
+    return any(x.numel() if isinstance(x, torch.Tensor) else x is not None for x in tree_leaves(results))
+
+
+def references(op, check, limit):
+    """The calls to compare, with the CPU's results. It goes on past `limit` while all results are empty."""
     dtype = torch.float32 if check == "grad" else getattr(torch, check)
-    runs = []
-    for number, sample in enumerate(
-        chosen(op.sample_inputs("cpu", dtype, requires_grad=check == "grad"), limit)
-    ):
+    runs, found_values = [], False
+    for number, sample in enumerate(shuffled(op.sample_inputs("cpu", dtype, requires_grad=check == "grad"))):
+        if found_values and limit is not None and number >= limit:
+            break
         ways = [backward if check == "grad" else forward]
         if check != "grad" and number < VARIANT_SAMPLES:
             ways += [noncontiguous, *[with_out] * op.supports_out, *[in_place] * bool(op.inplace_variant)]
-        for way in ways:
+        for way in ways if reaches_device(op, sample) else ():
             try:
                 expected = way(op, sample, "cpu")
             except Exception:
                 continue  # The CPU gives no reference for this call.
             runs.append((way, sample, expected))
+            found_values |= has_values(expected)
+    return runs if found_values else []
+
+
+def check_samples(op, check, limit):
+    if not (runs := references(op, check, limit)):
+        raise NothingCompared(f"{op.full_name} {check}")
 
     def explained(step, way, sample, *rest):
         try:
@@ -165,7 +196,6 @@ def check_samples(op, check, limit):
         results = [explained(way, way, sample, op, sample, "npu") for way, sample, _ in batch]
         for (way, sample, expected), actual in zip(batch, results):
             explained(compare, way, sample, op, way, sample, actual, expected)
-    return bool(runs)
 
 
 def error_of(op, sample, device):
@@ -177,24 +207,34 @@ def error_of(op, sample, device):
     return None
 
 
+def rejected_inputs(op):
+    """The error inputs that reach the device, and that the CPU does reject."""
+    return [
+        case
+        for case in op.error_inputs("cpu")
+        if reaches_device(op, case.sample_input)
+        and isinstance(error_of(op, case.sample_input, "cpu"), case.error_type)
+    ]
+
+
 def check_errors(op):
-    cases = list(op.error_inputs("cpu"))
-    wrong = []
-    for case in cases:
-        expected = error_of(op, case.sample_input, "cpu")
-        if isinstance(expected, case.error_type):
-            actual = error_of(op, case.sample_input, "npu")
-            if not isinstance(actual, case.error_type):
-                wrong.append(f"expected {expected!r:.130}, got {actual!r:.130}")
+    if not (cases := rejected_inputs(op)):
+        raise NothingCompared(f"{op.full_name} errors")
+    wrong = [
+        f"expected {case.error_type}, got {actual!r:.130} for {case.sample_input.summary():.200}"
+        for case in cases
+        if not isinstance(actual := error_of(op, case.sample_input, "npu"), case.error_type)
+    ]
     assert not wrong, f"{len(wrong)} of {len(cases)}: " + "\n".join(wrong[:3])
-    return bool(cases)
 
 
 def run_check(name, check, limit=None):
-    """Raises on a mismatch. Returns whether there was anything to check."""
+    """Returns only if something was compared, and all of it matched."""
     op = OPS[name]
     if not applies(op, check):
-        return False
-    with npujax.configure(chip="ideal", fallback="allow"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return check_errors(op) if check == "errors" else check_samples(op, check, limit)
+        raise NothingCompared(f"{name} {check}")
+    with npujax.configure(chip="ideal", fallback="allow"), warnings.catch_warnings(action="ignore"):
+        if check == "errors":
+            check_errors(op)
+        else:
+            check_samples(op, check, limit)

@@ -1,6 +1,7 @@
 """Run the OpInfo database on the device, and print the figures of docs/coverage.md.
 
-Exits 1 if a failure is not listed in known/, or if a listed one passes.
+A check with nothing to compare is left out of the figures. Exits 1 if a failure is not the one listed in
+known/, if a listed one does not occur, or if nothing at all was compared.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import torch
 from tqdm import tqdm
 
 import npujax
-from conformance.judge import CHECKS, KNOWN, OPS, run_check
+from conformance.judge import CHECKS, KNOWN, OPS, NothingCompared, is_known, run_check
 
 TIMEOUT = 900
 
@@ -36,17 +37,20 @@ def judge(name, checks, limit, verbose):
         faulthandler.dump_traceback_later(TIMEOUT, exit=True)
         before = npujax.metrics().fallbacks
         try:
-            if not run_check(name, check, limit):
-                continue
-            failure = None
+            run_check(name, check, limit)
+            failure, known = None, False
         except Exception as error:
+            if isinstance(error, NothingCompared) and (name, check) not in KNOWN:
+                continue
+            known = is_known(name, check, error)
             brief = " ".join(f"{type(error).__name__}: {error}".split())[:420]
             failure = (
                 traceback.format_exc() if verbose else f"{brief} {getattr(error, '__notes__', [''])[-1]:.300}"
             )
             with contextlib.suppress(Exception):
                 torch.npu.synchronize()
-        outcomes[check] = {"failure": failure, "fallbacks": sorted(npujax.metrics().fallbacks - before)}
+        fallbacks = sorted(npujax.metrics().fallbacks - before)
+        outcomes[check] = {"failure": failure, "known": known, "fallbacks": fallbacks}
     faulthandler.cancel_dump_traceback_later()
     return outcomes
 
@@ -67,7 +71,9 @@ def isolated(names, jobs, *options):
             return pool.submit(judge, name, *options).result()
         except BrokenProcessPool:
             pool = worker()
-            return {check: {"failure": "CRASH or hang", "fallbacks": []} for check in options[0]}
+            return {
+                check: {"failure": "CRASH or hang", "known": False, "fallbacks": []} for check in options[0]
+            }
         finally:
             idle.put(pool)
 
@@ -110,10 +116,9 @@ def main():
     for name, outcomes in zip(names, tqdm(stream, total=len(names), unit="op", disable=None)):
         results[name] = outcomes
         for check, outcome in outcomes.items():
-            known = (name, check) in KNOWN
-            if outcome["failure"] and not known:
+            if outcome["failure"] and not outcome["known"]:
                 tqdm.write(f"FAIL {name} {check}: {outcome['failure']}")
-            elif known and not outcome["failure"] and args.samples is None:
+            elif (name, check) in KNOWN and not outcome["failure"] and args.samples is None:
                 tqdm.write(f"PASS {name} {check}, though it is listed in known/")
             else:
                 continue
@@ -124,7 +129,7 @@ def main():
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))
     summary(results)
-    sys.exit(1 if surprises else 0)
+    sys.exit(1 if surprises else 0 if any(results.values()) else "Nothing was compared.")
 
 
 if __name__ == "__main__":
