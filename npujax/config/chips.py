@@ -97,7 +97,7 @@ REFUSALS = (
     Refusal(
         "a float64 matmul",
         "float16, bfloat16 and float32",
-        "hicann/ops-nn, matmul/mat_mul_v3/docs/aclnnMatmul.md",
+        "Ascend/pytorch, docs/zh/api/native_api/pytorch_2-13-0/torch.md",
         ops=_MATMULS,
         dtypes={"*": ("float64",)},
     ),
