@@ -20,6 +20,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 conformance: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m conformance.sweep --jobs 2 $(ARGS)

@@ -9,10 +9,11 @@ from collections import OrderedDict
 import torch
 from torch import Tensor, nn
 
-import npujax
 from npujax.config import settings
 from npujax.formats.ids import Format
+from npujax.parity.compare import compare
 from npujax.tensor.formats import npu_format_cast, npu_format_cast_
+from npujax.tensor.transfer import physical
 
 
 class Network(nn.Module):
@@ -44,7 +45,7 @@ def _race(model: nn.Module, images: Tensor) -> None:
     print(f"{'':<10}{'max error':>12}{'warm ms':>10}")
     row("torch CPU", on_cpu, cpu_images)
     for mode in ("eager", "graph"):
-        with npujax.configure(mode=mode):
+        with settings.configure(mode=mode):
             row(f"npu {mode}", model, images)
 
 
@@ -54,17 +55,17 @@ def _show() -> int:
     images = npu_format_cast(torch.randn(8, 3, 32, 32).half().to("npu"), Format.NC1HWC0)
     weight = npu_format_cast_(model.project.weight, Format.FRACTAL_NZ)
     for name, tensor, format_ in (("input", images, Format.NC1HWC0), ("weight", weight, Format.FRACTAL_NZ)):
-        stored = list(npujax.physical(tensor).shape)
+        stored = list(physical(tensor).shape)
         print(f"The {name}, {list(tensor.shape)}, is stored in {format_} as {stored}.")
 
     print("\n1. The network in fp16, against fp32 on the CPU.\n")
     _race(model, images)
 
     print("\n2. npujax.compare(model, images) checks each op of it.\n")
-    print(healthy := npujax.compare(model, images))
+    print(healthy := compare(model, images))
 
     print("\n3. The same, with weights that are 1,000 times as large.\n")
     for parameter in model.parameters():
         parameter.mul_(1000)
-    print((broken := npujax.compare(model, images)).verdict)
+    print((broken := compare(model, images)).verdict)
     return 0 if healthy.passed and broken.remedy is not None else 1

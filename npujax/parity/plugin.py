@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 import _npujax_boot
-import npujax
 from npujax.config import settings
+from npujax.runtime.metrics import metrics
 
 MODES = ("graph", "eager")
 _MODE = pytest.StashKey[str]()
@@ -26,10 +26,10 @@ class Plugin:
         self._both = mode == "both"
         self._chosen = {"chip": chip, "mode": None if self._both else mode, "fallback": fallback}
         try:
-            config.add_cleanup(npujax.configure(**self._chosen).__exit__)
+            config.add_cleanup(settings.configure(**self._chosen).__exit__)
         except ValueError as error:
             raise pytest.UsageError(f"--npu-{error}") from None
-        self._seen = npujax.metrics()
+        self._seen = metrics()
         self._compiles: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()
         self._first_use: dict[str, str] = {}
@@ -43,7 +43,7 @@ class Plugin:
     def _npu_mode(self, request: pytest.FixtureRequest) -> Iterator[None]:
         inherited = (node.stash[_MODE] for node in request.node.listchain() if _MODE in node.stash)
         mode = getattr(request, "param", next(inherited, self._chosen["mode"]))
-        with npujax.configure(**self._chosen | {"mode": mode}):
+        with settings.configure(**self._chosen | {"mode": mode}):
             yield
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -67,7 +67,7 @@ class Plugin:
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         """The counts travel with the report, which is how they leave an xdist worker."""
         report = yield
-        before, self._seen = self._seen, npujax.metrics()
+        before, self._seen = self._seen, metrics()
         report.npujax = self._seen.compiles - before.compiles, dict(self._seen.fallbacks - before.fallbacks)
         return report
 

@@ -41,7 +41,7 @@ class Site:
 
 @dataclass(slots=True)
 class Row:
-    """One op of the npu's stream."""
+    """One op that the npu ran."""
 
     index: int
     op: str

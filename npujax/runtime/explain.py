@@ -44,15 +44,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     Print the result. A function that reads a value on the way gives several programs.
     """
-    graphs: list[Graph] = []
     with recorder.lock, settings.configure(mode="graph"):
         recorder.flush()
-        recorder.observers.append(graphs)
-        try:
-            results = fn(*args, **kwargs)  # Held, so that they are the program's outputs.
-            recorder.flush()
-            del results
-        finally:
-            recorder.observers.pop()
+        with recorder.observing() as graphs:
+            _results = fn(*args, **kwargs)  # Held, so that they are the program's outputs.
     labels = [f"program {n} of {len(graphs)}, " * (len(graphs) > 1) for n in range(1, len(graphs) + 1)]
     return Explanation(graphs, "\n\n".join(text for pair in zip(graphs, labels) for text in _sections(*pair)))

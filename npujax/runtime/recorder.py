@@ -72,6 +72,17 @@ class Recorder:
                     finally:
                         self.index = outer
 
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[list[Graph]]:
+        """Collect the graphs that run in a block, whose end also ends one."""
+        graphs: list[Graph] = []
+        self.observers.append(graphs)
+        try:
+            yield graphs
+            self.submit()
+        finally:
+            self.observers.pop()
+
     def _move_to(self, index: int) -> None:
         if index != self.index and self.executor.place(index) != self.executor.place(self.index):
             self.submit()

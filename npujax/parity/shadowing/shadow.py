@@ -1,17 +1,16 @@
-"""Shadowing the npu's op stream on the CPU, one op at a time."""
+"""Shadowing the npu's ops on the CPU, one op at a time."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from npujax.graph import Graph
 from npujax.parity import measures
 from npujax.parity.measures import Precision, dtype_name, is_inexact, measure, widened
 from npujax.parity.records import FAULTS, OUT_OF_RANGE, Finding, Row, Site
@@ -34,17 +33,6 @@ def _describe(tensors: Sequence[Tensor]) -> tuple[str, ...]:
     ]
     more = [f"and {len(tensors) - _MAX_DESCRIBED} more"] * (len(tensors) > _MAX_DESCRIBED)
     return tuple(map(sys.intern, texts + more))
-
-
-@contextlib.contextmanager
-def _executed() -> Iterator[list[Graph]]:
-    graphs: list[Graph] = []
-    recorder.observers.append(graphs)
-    try:
-        yield graphs
-        recorder.submit()
-    finally:
-        recorder.observers.pop()
 
 
 def _dropout(mask: Tensor, p: float, values: Sequence[Tensor]) -> list[Tensor]:
@@ -95,7 +83,7 @@ class Shadow(Interceptor):
         before = {id(x): self.twins.find(x) for x in call.targets}
         state = random_state(call, "npu")
         try:
-            with _executed() as graphs:
+            with recorder.observing() as graphs:
                 returned = call()
         except Exception as error:
             self._raised = repr(error), Row(len(self.rows), call.op.name(), site, described, (), "unchecked")
@@ -108,7 +96,7 @@ class Shadow(Interceptor):
 
         row = self._row(call, site, described, written)
         judge = self._judge(row, call, inputs, results, drew, inner_precision(call, graphs))
-        upstream = max(histories, key=lambda h: (h.spoilt, h.error), default=History())
+        upstream = max(histories, key=lambda h: (h.after_fault, h.error), default=History())
         outcomes = {} if judge is None else self._assess(row, call, *judge, results, twins, upstream)
         for i, x in enumerate(written):
             if on_npu(x) and x.numel():
@@ -171,9 +159,9 @@ class Shadow(Interceptor):
             verdict, masks = judge.verdict(i, actual), judge.is_masked(shadow)
             accumulated = measure(actual, shadow, masks=masks)
             if verdict.status in OUT_OF_RANGE:
-                if upstream.spoilt and peak(shadow, masks) < torch.finfo(actual.dtype).max:
+                if upstream.after_fault and peak(shadow, masks) < torch.finfo(actual.dtype).max:
                     verdict = verdict._replace(status="downstream")
-            elif upstream.spoilt:
+            elif upstream.after_fault:
                 if accumulated.l2 > verdict.precision.run_limit and (
                     verdict.status != "wrong" or not all(map(is_finite, judge.wide))
                 ):
@@ -185,10 +173,10 @@ class Shadow(Interceptor):
             verdicts.append(verdict)
 
             inherited = upstream.origin is not None and (
-                upstream.spoilt or not accumulated.l2 > 2 * upstream.error
+                upstream.after_fault or not accumulated.l2 > 2 * upstream.error
             )
-            spoilt = verdict.status in FAULTS or (upstream.spoilt and accumulated.l2 > 0)
-            history = History(row, upstream.origin if inherited else row, accumulated.l2, spoilt)
+            after_fault = verdict.status in FAULTS or (upstream.after_fault and accumulated.l2 > 0)
+            history = History(row, upstream.origin if inherited else row, accumulated.l2, after_fault)
             same = accumulated is measures.EQUAL or shadow.shape != actual.shape
             outcomes[i] = None if same else shadow, history
             if not i or call.name.startswith("_foreach"):

@@ -21,8 +21,7 @@ class History:
     origin: Row | None = None
     """The op that most of the accumulated error comes from."""
     error: float = 0.0
-    spoilt: bool = False
-    """A fault lies upstream."""
+    after_fault: bool = False
 
 
 @dataclass(slots=True)
@@ -73,23 +72,23 @@ class Twins:
     def write(self, x: Tensor, values: Tensor | None, history: History, before: _Twin | None) -> None:
         """After an op wrote `x`, whose twin was `before`. No `values` means the npu's own."""
         length = x.untyped_storage().nbytes() // x.itemsize
-        whole = x.numel() == length
-        flat = None if whole or before is None or before.dtype is not x.dtype else before.flat
+        covers = x.numel() == length
+        flat = None if covers or before is None or before.dtype is not x.dtype else before.flat
         if flat is not None and len(flat) != length:
             flat = None
         if flat is None and values is not None:
             flat = (
                 torch.empty(length, dtype=values.dtype, device="cpu")
-                if whole
+                if covers
                 else widened(x.as_strided([length], [1], 0).cpu())
             )
         if flat is not None and 0 not in [s for n, s in zip(x.shape, x.stride()) if n > 1]:
             _window(flat, x).copy_(x.cpu() if values is None else values)
         else:
             flat = None
-        if not whole and before is not None and before.history.error > history.error:
+        if not covers and before is not None and before.history.error > history.error:
             history = History(
-                history.writer, before.history.origin, before.history.error, before.history.spoilt
+                history.writer, before.history.origin, before.history.error, before.history.after_fault
             )
         storage = storage_of(x)
         self._twins[storage] = _Twin(storage.value, x.dtype, flat, history)

@@ -12,7 +12,7 @@ from jax import Array
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending, paging
 from npujax.lowering.ascend.attention.attending import Edit, Grid
-from npujax.lowering.ascend.define import expect, expect_one_of, unsupported
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 

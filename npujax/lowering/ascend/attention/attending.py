@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 
 from npujax.lowering import checks
-from npujax.lowering.ascend.define import expect, unsupported
+from npujax.lowering.by_name import expect, unsupported
 
 MAX_SCORES = 1 << 24
 """Past this many scores, the queries are taken a block at a time."""

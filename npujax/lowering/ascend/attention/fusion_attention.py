@@ -16,8 +16,8 @@ from jax import Array
 from npujax.lowering import checks, splitmix
 from npujax.lowering.ascend.attention import attending
 from npujax.lowering.ascend.attention.attending import Attended, Edit, Grid, Tokens, from_layout, to_layout
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of, unsupported
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
+from npujax.lowering.registry import Dtypes, Typed, lowering
 from npujax.precision import Precision, is_float
 
 LANES = 8

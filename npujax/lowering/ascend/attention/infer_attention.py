@@ -11,9 +11,9 @@ from jax import Array
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending, paging
 from npujax.lowering.ascend.attention.attending import Tokens, from_layout, to_layout
-from npujax.lowering.ascend.define import Dtypes, expect, expect_one_of, unsupported
 from npujax.lowering.ascend.quantisation.integers import to_integers
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
+from npujax.lowering.registry import Dtypes, lowering
 from npujax.precision import Precision, is_float
 
 _LAYOUTS = (

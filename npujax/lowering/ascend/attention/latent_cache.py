@@ -8,10 +8,10 @@ from jax import Array
 
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import paging
-from npujax.lowering.ascend.define import expect, expect_one_of
 from npujax.lowering.ascend.layers.positions import interleave_rope
 from npujax.lowering.ascend.layers.transformer import rms_norm
 from npujax.lowering.ascend.quantisation.integers import to_integers
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
 

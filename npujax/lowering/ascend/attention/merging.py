@@ -15,8 +15,8 @@ from npujax.lowering.ascend.attention.fusion_attention import (
     load_statistic,
     store_statistic,
 )
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import Dtypes, Typed, lowering
 
 
 def _shares(peaks: Array, totals: Array | int) -> tuple[Array, Array, Array]:

@@ -14,7 +14,7 @@ from jax import Array
 
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending
-from npujax.lowering.ascend.define import expect, expect_one_of
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 

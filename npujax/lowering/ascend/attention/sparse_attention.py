@@ -10,8 +10,8 @@ from jax import Array
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending
 from npujax.lowering.ascend.attention.attending import from_layout, to_layout
-from npujax.lowering.ascend.define import Dtypes, expect, expect_one_of
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import Dtypes, lowering
 from npujax.precision import Precision
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npujax.lowering.ascend.define import expect
 from npujax.lowering.ascend.detection.overlaps import centre, corners, expect_boxes, extent, in_half_precision
+from npujax.lowering.by_name import expect
 from npujax.lowering.registry import lowering
 
 _STATISTICS = ", ".join(f"float {name}{i}" for name in ("means", "stds") for i in range(4))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import expect, expect_one_of
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
 _TINY = 1e-9

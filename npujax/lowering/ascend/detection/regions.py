@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.lowering import checks
-from npujax.lowering.ascend.define import expect, expect_one_of
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
 Ints = tuple[int, ...]

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import expect, expect_one_of
 from npujax.lowering.ascend.detection import overlaps
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
 Overlap = Callable[[Array, Array], Array]

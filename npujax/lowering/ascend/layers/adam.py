@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from npujax.lowering.ascend.define import expect, expect_one_of
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
 Step = tuple[Array, Array, Array]

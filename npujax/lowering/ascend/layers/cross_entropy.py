@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.lowering import checks
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import Dtypes, Typed, lowering
 
 
 @lowering(schema="npu_softmax_cross_entropy_with_logits(Tensor self, Tensor labels) -> Tensor", grad=True)

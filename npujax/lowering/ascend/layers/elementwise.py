@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npujax.lowering.ascend.define import expect
+from npujax.lowering.by_name import expect
 from npujax.lowering.registry import lowering
 
 _GELU_SLOPE = 1.702

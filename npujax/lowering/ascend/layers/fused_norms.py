@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
 from npujax.lowering.ascend.layers.transformer import rms_norm
 from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
-from npujax.lowering.aten.norms import affine, normalise_groups, moments
-from npujax.lowering.registry import lowering
+from npujax.lowering.aten.norms import affine, moments, normalise_groups
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import Dtypes, Typed, lowering
 
 _RESIDUAL = "Tensor x1, Tensor x2, Tensor gamma"
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from npujax.lowering.ascend.define import expect, expect_one_of
 from npujax.lowering.ascend.moe.groups import COUNTS, group_ends, per_row
 from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
 from npujax.lowering.aten import activations
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
 _STATIC, _DYNAMIC = range(2)

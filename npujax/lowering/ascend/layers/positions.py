@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npujax.lowering.ascend.define import expect, expect_one_of
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import in_bounds
 from npujax.lowering.registry import lowering
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.lowering import splitmix
-from npujax.lowering.ascend.define import F, Typed, expect, expect_one_of
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import F, Typed, lowering
 from npujax.precision import Precision
 
 Ints = tuple[int, ...]

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import Dtypes, Typed, lowering
 
 _DEVIATION_FLOOR = 1e-5
 _RENORM_FLOOR = 1e-7

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of
+from npujax.lowering.registry import Dtypes, Typed, lowering
 
 
 def _normalised_axes(x: Array, gamma: Array) -> tuple[int, ...]:

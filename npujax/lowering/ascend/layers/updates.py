@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npujax.lowering.ascend.define import expect, expect_one_of
 from npujax.lowering.ascend.quantisation.integers import quantise
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import in_bounds
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision

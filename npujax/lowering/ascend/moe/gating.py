@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import expect, expect_one_of
 from npujax.lowering.aten.sorting import sort
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import require
 from npujax.lowering.registry import lowering
 

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of
 from npujax.lowering.ascend.layers.gated import swiglu_of
 from npujax.lowering.ascend.moe.groups import CUMULATIVE, depth_by_group, group_ends, per_row, rows_by_group
 from npujax.lowering.ascend.quantisation import integers
 from npujax.lowering.ascend.quantisation.quantised_matmul import OUTPUTS
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import require
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Dtypes, Typed, lowering
 from npujax.precision import Precision, is_float
 
 Arrays = tuple[Array, ...]

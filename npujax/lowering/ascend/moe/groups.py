@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.ascend.define import expect, expect_one_of
 from npujax.lowering.ascend.quantisation.integers import product
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import require
 
 CUMULATIVE, COUNTS, PAIRS = range(3)

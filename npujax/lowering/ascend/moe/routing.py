@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from npujax.lowering.ascend.define import expect, expect_one_of, unsupported
 from npujax.lowering.ascend.quantisation.integers import quantise, quantise_rows
 from npujax.lowering.aten.sorting import sort
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
 from npujax.lowering.checks import in_bounds, require
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision

@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from npujax.lowering.ascend.define import Typed, expect, expect_one_of, unsupported
 from npujax.lowering.ascend.moe.groups import CUMULATIVE, group_ends, per_row
 from npujax.lowering.ascend.quantisation import integers
 from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
 from npujax.lowering.aten.arithmetic import quotient
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
 from npujax.lowering.checks import require
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import Typed, lowering
 
 NARROW = ("int8", "int4")
 

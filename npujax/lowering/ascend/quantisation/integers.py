@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.config.dtype_codes import NAMES
-from npujax.lowering.ascend.define import expect, expect_one_of, unsupported
 from npujax.lowering.aten.arithmetic import quotient
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
 
 _PER_WORD = 8
 _SHIFTS = np.arange(0, 32, 4, dtype=np.int32)

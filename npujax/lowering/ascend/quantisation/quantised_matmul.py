@@ -5,9 +5,9 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from npujax.lowering.ascend.define import Dtypes, Typed, expect, expect_one_of, unsupported
 from npujax.lowering.ascend.quantisation import integers
-from npujax.lowering.registry import lowering
+from npujax.lowering.by_name import expect, expect_one_of, unsupported
+from npujax.lowering.registry import Dtypes, Typed, lowering
 from npujax.precision import Precision
 
 OUTPUTS = ("int8", "float16", "bfloat16", "int32")
