@@ -23,7 +23,7 @@ class Chip:
     cube_fp32: bool = True
     bf16: bool = True
     aclop: Literal["default", "optional", "absent"] = "optional"
-    """The older kernel family, which understands internal formats. Where it is the default, so are they."""
+    """Whether there are aclop kernels, which understand internal formats. Where they are the default, so are those."""
     precision_mode: str = "must_keep_origin_dtype"
 
 

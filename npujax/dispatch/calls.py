@@ -13,17 +13,15 @@ from npujax.backend import private, schema
 from npujax.backend.private import OpOverload
 from npujax.config import settings
 from npujax.dispatch import mutation
-from npujax.dispatch.fallback import run_on_cpu
 from npujax.dispatch.plan import Call, Plan, Result, make_plan
 from npujax.dispatch.signature import Operator, operator, split
-from npujax.lowering.registry import Definition, Unsupported
+from npujax.lowering.registry import Definition
 from npujax.tensor.geometry import geometry_of
 from npujax.tensor.storage import wrap
 
 MAX_PLANS = 16384
 
-_plans: dict[Hashable, Plan | str] = {}
-"""A string is a lowering's reason for leaving that signature to the CPU."""
+_plans: dict[Hashable, Plan] = {}
 
 
 def _record(known: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -31,15 +29,9 @@ def _record(known: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     signature, operands = split(known, args, kwargs)
     key = (known, current, *signature)
     if (plan := _plans.get(key)) is None:
-        try:
-            plan = make_plan(Call(known, args, kwargs, [value.type for value in operands], current))
-        except Unsupported as reason:
-            plan = str(reason)
-        _plans[key] = plan
+        plan = _plans[key] = make_plan(Call(known, args, kwargs, [value.type for value in operands], current))
         if len(_plans) > MAX_PLANS:
             del _plans[next(iter(_plans))]
-    if isinstance(plan, str):
-        return run_on_cpu(known.overload, args, kwargs, plan)  # type: ignore[arg-type]
     given = known.by_name(args, kwargs) if plan.draws or plan.mutates else kwargs
     values = plan.record(operands, given.get("generator"))
     if plan.mutates:

@@ -19,10 +19,10 @@ from npujax.runtime.recorder import recorder
 _warned: set[str] = set()
 
 
-def _announce(name: str, tensors: list[Tensor], reason: str) -> None:
+def _announce(name: str, tensors: list[Tensor]) -> None:
     mode = settings.current().fallback
     got = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
-    problem = f"{name}({got}) has no XLA lowering{f' ({reason})' if reason else ''}"
+    problem = f"{name}({got}) has no XLA lowering"
     if mode == "error":
         raise NotImplementedError(f"{problem}, and NPUJAX_FALLBACK=error forbids running it on the CPU")
     if mode == "warn" and name not in _warned:
@@ -31,7 +31,7 @@ def _announce(name: str, tensors: list[Tensor], reason: str) -> None:
     counters.fallbacks[name] += 1
 
 
-def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str = "") -> Any:
+def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if recorder.capturing:
         recorder.flush()  # Raises, as any read does.
     parameters = schema.names(op)
@@ -42,7 +42,7 @@ def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], re
     for name, x in tensors.values():
         if x.device.type != "npu" and x.ndim:
             raise mixed_devices(op.name(), name, x)
-    _announce(op.name(), [x for _, x in tensors.values()], reason)
+    _announce(op.name(), [x for _, x in tensors.values()])
 
     device = torch.device("npu", recorder.index)
     with private.below_autograd():

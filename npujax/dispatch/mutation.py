@@ -30,10 +30,10 @@ Body = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _recast_out(op: Operator, target: Tensor, result: Result | Tensor, inputs: Sequence[Tensor]) -> None:
-    """Ascend's older kernels convert `out` to the format that they would have given a new tensor."""
+    """Ascend's aclop kernels convert `out` to the format that they would have given a new tensor."""
     storage, current = storage_of(target), settings.current()
     operands = [formats.operand(x) for x in inputs if not x.is_cpu]
-    if storage.format in INTERNAL:  # That alone sends the op to the older kernels.
+    if storage.format in INTERNAL:  # That alone sends the op to aclop.
         current = dataclasses.replace(current, jit_compile=True)
     wanted = rules.requested_format(
         op.base, type_of(_geometry(result)), operands, current, pointwise=op.pointwise

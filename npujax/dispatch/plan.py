@@ -170,7 +170,6 @@ def _as_traced(op: Op) -> Op:
 
 
 def make_plan(call: Call) -> Plan:
-    """Raises `Unsupported` if the lowering declines."""
     known, lowering = call.operator, call.operator.lowering
     refusals.check(known.name, call.given, lowering.precision)
     names: list[str] = []

@@ -122,12 +122,12 @@ _KEEP_NZ = ("npu_convert_weight_to_int4pack", "npu_quantize")
 def requested_format(
     op: str, result: Type, operands: Sequence[Operand], settings: Settings, *, pointwise: bool
 ) -> Format | None:
-    """The format that an op's kernel asks for. None: the default, as for all kernels of the newer family."""
-    older = settings.jit_compile or any(operand.format in INTERNAL for operand in operands)
+    """The format that an op's kernel asks for. None: the default, as for all aclnn kernels."""
+    aclop = settings.jit_compile or any(operand.format in INTERNAL for operand in operands)
     if op == "convolution" and result.ndim < 5:
-        older |= settings.allow_internal_format
+        aclop |= settings.allow_internal_format
     rule = _RULES.get(op, _follow if pointwise else None)
-    if not older or settings.chip.aclop == "absent" or rule is None or not operands:
+    if not aclop or settings.chip.aclop == "absent" or rule is None or not operands:
         return None
     wanted = rule(result, operands, settings)
     return wanted if wanted is not None and _fits(wanted, result.ndim) else None

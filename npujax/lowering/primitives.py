@@ -37,8 +37,8 @@ def convert(x: Array, *, out: Type) -> Array:
 def round_hf32(x: Array, bits: int) -> Array:
     """Keep `bits` mantissa bits, to nearest with ties away from zero."""
     dropped = 23 - bits
-    word = lax.bitcast_convert_type(x, jnp.uint32)
-    rounded = (word + (1 << (dropped - 1))) >> dropped << dropped
+    raw = lax.bitcast_convert_type(x, jnp.uint32)
+    rounded = (raw + (1 << (dropped - 1))) >> dropped << dropped
     return jnp.where(jnp.isnan(x), x, lax.bitcast_convert_type(rounded, jnp.float32))
 
 

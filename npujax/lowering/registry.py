@@ -41,10 +41,6 @@ FACTS = {
 }
 
 
-class Unsupported(Exception):
-    """Raised by a lowering for arguments that it does not cover. The call becomes a counted CPU fallback."""
-
-
 @dataclass(frozen=True)
 class Typed:
     """A result with the dtype that it is to be rounded to."""

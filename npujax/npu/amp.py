@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from npujax.npu import devices, utils
+from npujax.runtime.recorder import recorder
 
 custom_fwd = functools.partial(torch.amp.custom_fwd, device_type="npu")
 custom_bwd = functools.partial(torch.amp.custom_bwd, device_type="npu")
@@ -37,8 +38,8 @@ class GradScaler(torch.amp.GradScaler):
     With `dynamic=False` the scale stays as it is, and no step is checked or skipped.
     """
 
-    get_npu_overflow_flag = staticmethod(functools.partial(utils.overflow_flag, clear=False))
-    clear_npu_overflow_flag = staticmethod(functools.partial(utils.overflow_flag, clear=True))
+    get_npu_overflow_flag = staticmethod(functools.partial(recorder.overflow_flag, clear=False))
+    clear_npu_overflow_flag = staticmethod(functools.partial(recorder.overflow_flag, clear=True))
 
     def __init__(
         self,

@@ -46,28 +46,24 @@ def is_support_inf_nan() -> bool:
     return not settings.current().saturate
 
 
-def overflow_flag(*, clear: bool) -> bool:
-    return recorder.overflow_flag(clear=clear)
-
-
 def get_npu_overflow_flag() -> bool:
     """Whether any op has saturated since the flag was last cleared."""
     if is_support_inf_nan():
         raise RuntimeError("There is no overflow flag in INF_NAN mode: use npu_check_overflow")
-    return overflow_flag(clear=False)
+    return recorder.overflow_flag(clear=False)
 
 
 def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         warnings.warn("There is no overflow flag in INF_NAN mode, so there is nothing to clear", stacklevel=2)
     else:
-        overflow_flag(clear=True)
+        recorder.overflow_flag(clear=True)
 
 
 def npu_check_overflow(grad: Tensor | float) -> bool:
     """In INF_NAN mode, whether `grad` sums to inf or NaN. In saturation mode, the flag, which it clears."""
     if not is_support_inf_nan():
-        return overflow_flag(clear=True)
+        return recorder.overflow_flag(clear=True)
     if not isinstance(grad, Tensor | float):
         raise RuntimeError(f"npu_check_overflow takes a tensor or a float, but got {type(grad).__name__}")
     return not math.isfinite(grad.detach().float().sum() if isinstance(grad, Tensor) else grad)
@@ -79,10 +75,10 @@ def npu_alloc_float_status(self: Tensor) -> Tensor:
 
 def npu_get_float_status(self: Tensor, mode: int = 0) -> Tensor:
     status = npu_alloc_float_status(self)
-    status[0] = overflow_flag(clear=False)
+    status[0] = recorder.overflow_flag(clear=False)
     return status
 
 
 def npu_clear_float_status(self: Tensor, mode: int = 0) -> Tensor:
-    overflow_flag(clear=True)
+    recorder.overflow_flag(clear=True)
     return npu_alloc_float_status(self)

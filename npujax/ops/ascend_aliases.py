@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -62,16 +64,14 @@ def bmm(x: Tensor, mat2: Tensor, output_sizes: Ints) -> Tensor:
     return (x @ mat2).reshape(output_sizes) if output_sizes else x @ mat2
 
 
-@composite(schema="npu_max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")
-def max_(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    values, indices = x.max(dim, keepdim)
+def extreme(name: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = getattr(x, name)(dim, keepdim)
     return values, indices.int()
 
 
-@composite(schema="npu_min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)")
-def min_(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
-    values, indices = x.min(dim, keepdim)
-    return values, indices.int()
+for _name in "max", "min":
+    _schema = f"npu_{_name}.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"
+    composite(schema=_schema)(functools.partial(extreme, _name))
 
 
 @composite(

@@ -12,15 +12,9 @@ from npujax.backend.private import OpOverload
 from npujax.dispatch.calls import evaluate
 from npujax.dispatch.define import composite
 from npujax.lowering.registry import Target
-from npujax.ops.tensors import check_options
+from npujax.ops.tensors import dtype_in
 
 _MAX_LENGTH = 2**63 - 1
-
-
-def _dtype(op: OpOverload, options: dict[str, Any], default: torch.dtype | None = None) -> torch.dtype:
-    """Check a factory's options, and give the dtype that they ask for."""
-    check_options(op, options.get("device"), options.get("pin_memory"))
-    return options.get("dtype") or default or torch.get_default_dtype()
 
 
 def _check_sizes(op: OpOverload, **sizes: int) -> None:
@@ -55,12 +49,12 @@ def _progression(op: OpOverload, start: float, end: float, step: float, dtype: t
 def arange(op: OpOverload, *numbers: float, **options: Any) -> Any:
     start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     integral = all(isinstance(x, int) for x in numbers)
-    return _progression(op, start, end, step, _dtype(op, options, torch.int64 if integral else None))
+    return _progression(op, start, end, step, dtype_in(op, options, torch.int64 if integral else None))
 
 
 @composite("range", target=Target.ANY_SHAPE)
 def range_(op: OpOverload, start: float, end: float, step: float = 1, **options: Any) -> Any:
-    return _progression(op, start, end, step, _dtype(op, options))
+    return _progression(op, start, end, step, dtype_in(op, options))
 
 
 @composite("linspace.default", "logspace.default", target=Target.ANY_SHAPE)
@@ -71,7 +65,7 @@ def spaced(
     inferred = torch.get_default_dtype()
     if isinstance(start, complex) or isinstance(end, complex):
         inferred = inferred.to_complex()
-    dtype = _dtype(op, options, inferred)
+    dtype = dtype_in(op, options, inferred)
     if inferred.is_complex and not dtype.is_complex:
         raise RuntimeError(
             f"{op.name()}: inferred dtype {inferred} can't be safely cast to passed dtype {dtype}"
@@ -87,20 +81,20 @@ def spaced(
 def eye(op: OpOverload, n: int, m: int | None = None, **options: Any) -> Any:
     m = n if m is None else m
     _check_sizes(op, n=n, m=m)
-    return evaluate("npujax::eye", (n, m, _dtype(op, options)), {})
+    return evaluate("npujax::eye", (n, m, dtype_in(op, options)), {})
 
 
 @composite("tril_indices", "triu_indices")
 def triangle_indices(op: OpOverload, row: int, col: int, offset: int = 0, **options: Any) -> Any:
     _check_sizes(op, row=row, col=col)
-    upper, dtype = op._opname == "triu_indices", _dtype(op, options, torch.int64)
+    upper, dtype = op._opname == "triu_indices", dtype_in(op, options, torch.int64)
     return evaluate("npujax::triangle_indices", (row, col, offset, upper, dtype), {})
 
 
 @composite("_efficientzerotensor")
 def zero_tensor(op: OpOverload, size: list[int], **options: Any) -> Tensor:
     """Plain zeros cost no more: XLA folds them into the ops that read them."""
-    return torch.zeros(size, dtype=_dtype(op, options), device=options["device"])
+    return torch.zeros(size, dtype=dtype_in(op, options), device=options["device"])
 
 
 @composite("kaiser_window")
@@ -108,6 +102,6 @@ def kaiser_window(
     op: OpOverload, length: int, periodic: bool = True, beta: float = 12.0, **options: Any
 ) -> Any:
     _check_sizes(op, window_length=length)
-    if not ((dtype := _dtype(op, options)).is_floating_point or dtype.is_complex):
+    if not ((dtype := dtype_in(op, options)).is_floating_point or dtype.is_complex):
         raise RuntimeError(f"{op.name()} expects a floating-point dtype, but got {dtype}")
     return evaluate("npujax::kaiser_window", (length, periodic, beta, dtype), {})

@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 from npujax.backend.private import OpOverload
 from npujax.dispatch.calls import evaluate
 from npujax.dispatch.define import composite
-from npujax.ops.tensors import check_options
+from npujax.ops.tensors import dtype_in
 
 _INT64 = torch.iinfo(torch.int64)
 
@@ -61,8 +61,7 @@ def random_below(op: OpOverload, x: Tensor, high: int | None = None, **options: 
 @composite("randperm.generator")
 def randperm(op: OpOverload, n: int, *, generator: Generator | None, **options: Any) -> Any:
     """torch's other overloads allocate, then call this one's `out=` form."""
-    check_options(op, options.get("device"), options.get("pin_memory"))
-    dtype = options.get("dtype") or torch.int64
+    dtype = dtype_in(op, options, torch.int64)
     if n < 0:
         raise RuntimeError(f"randperm: n must be non-negative, got {n}")
     if n - 1 > (1 << _digits(dtype) if dtype.is_floating_point else _limits(dtype)[1]):

@@ -47,46 +47,29 @@ def _geometry_like(geometry: Geometry, memory_format: torch.memory_format | None
     )
 
 
-def check_options(op: OpOverload, device: torch.device | None, pin_memory: bool | None) -> None:
-    devices.index_of(device)
-    if pin_memory:
+def dtype_in(op: OpOverload, options: dict[str, Any], default: torch.dtype | None = None) -> torch.dtype:
+    """Check a factory's options, and give the dtype that they ask for."""
+    devices.index_of(options.get("device"))
+    if options.get("pin_memory"):
         raise RuntimeError(f"{op.name()}: only dense CPU tensors can be pinned")
+    return options.get("dtype") or default or torch.get_default_dtype()
 
 
 @host("empty.memory_format")
-def empty(
-    op: OpOverload,
-    size: Sequence[int],
-    *,
-    dtype: torch.dtype | None = None,
-    layout: torch.layout | None = None,
-    device: torch.device | None = None,
-    pin_memory: bool | None = None,
-    memory_format: torch.memory_format | None = None,
-) -> Tensor:
-    check_options(op, device, pin_memory)
-    if memory_format not in (None, torch.contiguous_format) or (dtype and dtype.is_complex):
+def empty(op: OpOverload, size: Sequence[int], memory_format: Any = None, **options: Any) -> Tensor:
+    dtype = dtype_in(op, options)
+    if memory_format not in (None, torch.contiguous_format) or dtype.is_complex:
         refusals.check(op.name(), {"memory_format": memory_format, "dtype": dtype})
-    return allocate(_geometry(dtype or torch.get_default_dtype(), tuple(size), memory_format))
+    return allocate(_geometry(dtype, tuple(size), memory_format))
 
 
 @host("empty_strided")
-def empty_strided(
-    op: OpOverload,
-    size: Sequence[int],
-    stride: Sequence[int],
-    *,
-    dtype: torch.dtype | None = None,
-    layout: torch.layout | None = None,
-    device: torch.device | None = None,
-    pin_memory: bool | None = None,
-) -> Tensor:
-    check_options(op, device, pin_memory)
+def empty_strided(op: OpOverload, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"{op.name()}: sizes {size} and strides {stride} do not describe a tensor")
-    if dtype and dtype.is_complex:
+    if (dtype := dtype_in(op, options)).is_complex:
         refusals.check(op.name(), {"dtype": dtype})
-    return allocate((dtype or torch.get_default_dtype(), tuple(size), tuple(stride)))
+    return allocate((dtype, tuple(size), tuple(stride)))
 
 
 def _is_strided(options: dict[str, Any]) -> bool:
@@ -94,11 +77,10 @@ def _is_strided(options: dict[str, Any]) -> bool:
 
 
 def _like(op: OpOverload, self: Tensor, options: dict[str, Any]) -> Geometry:
-    check_options(op, options.get("device") or self.device, options.get("pin_memory"))
     memory_format = options.get("memory_format")
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         refusals.check(op.name(), {"self": self, "memory_format": memory_format})
-    return _geometry_like((options.get("dtype") or self.dtype, self.shape, self.stride()), memory_format)
+    return _geometry_like((dtype_in(op, options, self.dtype), self.shape, self.stride()), memory_format)
 
 
 @host("empty_like")

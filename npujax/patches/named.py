@@ -31,7 +31,8 @@ def move(to: Callable[..., Tensor], tensor: Any, *args: Any, **kwargs: Any) -> T
     """`Tensor.to`, for a CPU tensor that may have names."""
     if tensor.__class__ is not Tensor or not tensor.has_names():
         return to(tensor, *args, **kwargs)
-    return _attach(to(tensor.rename(None), *args, **kwargs), tensor.names)
+    named: Any = tensor
+    return _attach(to(named.rename(None), *args, **kwargs), named.names)
 
 
 def _result_names(func: str, source: Any, result: Tensor, dims: Sequence[int]) -> Names:

@@ -21,7 +21,7 @@ def devices() -> list[Any]:
 
 
 def device(index: int = 0) -> Any:
-    """The XLA device of `npu:index`. If there are fewer of them than npus, they take turns."""
+    """The XLA device of `npu:index`. If there are fewer of them than npus, npus share them."""
     return devices()[index % len(devices())]
 
 

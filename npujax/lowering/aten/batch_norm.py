@@ -9,15 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.graph import Type
-from npujax.lowering.aten.norms import (
-    Results,
-    affine,
-    masked,
-    moments,
-    require_floating,
-    standardise_backward,
-    typed_as,
-)
+from npujax.lowering.aten.norms import Results, affine, masked, moments, standardise_backward, typed_as
+from npujax.lowering.domains import expect_float
 from npujax.lowering.registry import Dtypes, lowering
 
 _UPDATES: dict[str, Any] = {
@@ -32,7 +25,7 @@ def _others(x: Array) -> tuple[int, ...]:
     """All axes but the channels'."""
     if x.ndim < 2:
         raise IndexError(f"batch_norm: expected an input with a channel dimension, but got {list(x.shape)}")
-    require_floating("batch_norm", x)
+    expect_float("batch_norm", x)
     return (0, *range(2, x.ndim))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from npujax.lowering.aten.reductions import divide, ordered
 from npujax.lowering.aten.sorting import bisect
 from npujax.lowering.checks import require
+from npujax.lowering.domains import expect_float
 from npujax.lowering.registry import lowering
 
 Range = Sequence[float] | None
@@ -60,8 +61,7 @@ def histc(x: Array, bins: int, low: float, high: float) -> Array:
 
 
 def _coordinates(points: Array, dimensions: int) -> Array:
-    if points.dtype.kind != "f":
-        raise NotImplementedError(f"histogram is not implemented for {points.dtype}")
+    expect_float("histogram", points)
     if points.ndim < 2:
         raise RuntimeError(f"histogramdd: input should have at least 2 dimensions, but got {points.ndim}")
     if points.shape[-1] != dimensions:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from npujax.lowering.checks import in_bounds, require
+from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
@@ -21,15 +22,6 @@ CHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices":
 """Options of `x.at[place]`. XLA never leaves the array, and a failed check voids the result."""
 
 EVERYTHING = slice(None)
-
-
-def axis_of(dim: int, ndim: int) -> int:
-    ndim = max(ndim, 1)
-    if not -ndim <= dim < ndim:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {dim})"
-        )
-    return dim % ndim
 
 
 def expect_indices(op: str, index: Array, error: type[Exception] = RuntimeError) -> None:
@@ -56,7 +48,7 @@ def _padded(place: Place, x: Array) -> Place:
 
 def slices(x: Array, dim: int, index: Array, **options: Any) -> Place:
     """Whole slices along one axis, as `index_select` means them."""
-    axis = axis_of(dim, x.ndim)
+    axis = axis_of(x, dim)
     if index.ndim > 1:
         raise IndexError(f"Index is supposed to be a vector, but has size {list(index.shape)}")
     return (*[EVERYTHING] * axis, in_bounds(index.ravel(), x.shape[axis], axis, **options))
@@ -67,7 +59,7 @@ def elements(x: Array, dim: int, index: Array) -> Place:
 
     One narrow address for each is far less to write and read than a coordinate for each axis.
     """
-    axis, dtype = axis_of(dim, x.ndim), address_dtype(x.size)
+    axis, dtype = axis_of(x, dim), address_dtype(x.size)
     grid = list(jnp.indices(index.shape, dtype, sparse=True))
     grid[axis] = in_bounds(index, x.shape[axis], axis, error=RuntimeError).astype(dtype)
     steps = [coordinate * math.prod(x.shape[i + 1 :]) for i, coordinate in enumerate(grid)]
@@ -110,7 +102,7 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     expect_indices("index_select", index)
     rows = jnp.atleast_1d(x)
     # The CPU has a kernel of its own for the second axis, with another exception.
-    place = slices(rows, dim, index, error=RuntimeError if axis_of(dim, x.ndim) == 1 else IndexError)
+    place = slices(rows, dim, index, error=RuntimeError if axis_of(x, dim) == 1 else IndexError)
     if not x.ndim and index.size != 1:
         raise RuntimeError(
             f"index_select(): Index to scalar can have only 1 value, got {index.size} value(s)"

@@ -13,6 +13,7 @@ from jax import Array, lax
 from npujax.graph import Type
 from npujax.lowering.aten.reductions import divide
 from npujax.lowering.checks import require
+from npujax.lowering.domains import expect_float
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -24,8 +25,7 @@ class Reduction(enum.IntEnum):
 
 
 def _reduced(losses: Array, reduction: int) -> Array:
-    if losses.dtype.kind != "f":
-        raise NotImplementedError(f"this loss is not implemented for {losses.dtype}")
+    expect_float("this loss", losses)
     if reduction == Reduction.NONE:
         return losses
     return divide(losses.sum(), losses.size) if reduction == Reduction.MEAN else losses.sum()

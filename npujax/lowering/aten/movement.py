@@ -1,4 +1,4 @@
-"""Ops that copy, fill or rearrange, and compute nothing."""
+"""Ops that copy, fill, rearrange or assert, and compute nothing."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.graph import Type
-from npujax.lowering.aten.indexing import axis_of
 from npujax.lowering.checks import require
+from npujax.lowering.domains import axis_of
 from npujax.lowering.primitives import cast
 from npujax.lowering.registry import Target, lowering, pointwise
 from npujax.precision import Precision
@@ -68,7 +68,7 @@ def roll(x: Array, shifts: Ints, dims: Ints) -> Array:
         return x
     if dims and not x.ndim:
         raise IndexError(f"Dimension specified as {dims[0]} but tensor has no dimensions")
-    return jnp.roll(x, shifts, [axis_of(dim, x.ndim) for dim in dims] or None)
+    return jnp.roll(x, shifts, [axis_of(x, dim) for dim in dims] or None)
 
 
 @lowering("repeat", precision=Precision.EXACT, meta=False)
@@ -93,3 +93,11 @@ def tril(x: Array, diagonal: Array | int) -> Array:
 @lowering("triu", precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
 def triu(x: Array, diagonal: Array | int) -> Array:
     return jnp.where(_diagonals(x) >= diagonal, x, jnp.zeros_like(x))
+
+
+@lowering("npujax::assert_async", precision=Precision.EXACT, meta=False)
+def assert_async(condition: Array, message: str) -> tuple[()]:
+    if condition.size != 1:
+        raise RuntimeError(f"Boolean value of Tensor with {condition.size} values is ambiguous")
+    require(condition != 0, RuntimeError, message.replace("{", "{{").replace("}", "}}"))
+    return ()

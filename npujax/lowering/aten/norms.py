@@ -14,15 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.domains import expect_float
 from npujax.lowering.registry import Dtypes, Typed, lowering
 
 Axes = tuple[int, ...]
 Results = tuple[Array | Typed | None, ...]
-
-
-def require_floating(name: str, x: Array) -> None:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise NotImplementedError(f"{name} is not implemented for {x.dtype}")
 
 
 def moments(x: Array, over: Axes) -> tuple[Array, Array]:
@@ -65,7 +61,7 @@ def _split_axes(name: str, x: Array, shape: Axes, **parameters: Array | None) ->
             f"{name}: Given normalized_shape={list(shape)}, expected input with shape "
             f"[*, {', '.join(map(str, shape))}], but got input of size{list(x.shape)}"
         )
-    require_floating(name, x)
+    expect_float(name, x)
     axes = tuple(range(x.ndim))
     return axes[: -len(shape)], axes[-len(shape) :]
 
@@ -135,7 +131,7 @@ def _by_group(parameter: Array | None, groups: int) -> Array | None:
 def normalise_groups(
     x: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int, eps: float
 ) -> tuple[Array, Array, Array]:
-    require_floating("group_norm", x)
+    expect_float("group_norm", x)
     if groups <= 0 or c % groups or x.size != n * c * area:
         raise RuntimeError(f"group_norm: cannot split {c} channels of {list(x.shape)} into {groups} groups")
     if any(parameter is not None and parameter.shape != (c,) for parameter in (weight, bias)):

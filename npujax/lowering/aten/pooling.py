@@ -24,6 +24,7 @@ from npujax.lowering.aten.windows import (
     window_sums_backward,
 )
 from npujax.lowering.checks import require
+from npujax.lowering.domains import expect_float
 from npujax.lowering.registry import lowering
 
 Ints = Sequence[int]
@@ -120,8 +121,7 @@ def avg_pool_backward(rank: int, grad: Array, x: Type, *options: Any) -> Array:
 @_ranked("_adaptive_avg_pool{}d", meta=False)
 def adaptive_avg_pool(rank: int, x: Array, size: Ints) -> Array:
     _check_planes("adaptive_avg_pool", x, rank, size)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise NotImplementedError(f"adaptive_avg_pool{rank}d is not implemented for {x.dtype}")
+    expect_float(f"adaptive_avg_pool{rank}d", x)
     if 0 in size:
         return jnp.zeros((*x.shape[:-rank], *size), x.dtype)
     windows = _adaptive(x.shape[-rank:], size)

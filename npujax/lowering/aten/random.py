@@ -16,6 +16,7 @@ from torch import Tensor
 
 from npujax.graph import Type
 from npujax.lowering import checks, splitmix
+from npujax.lowering.domains import expect_float
 from npujax.lowering.primitives import cast
 from npujax.lowering.registry import F, lowering
 from npujax.precision import Precision, compute_dtype, is_float
@@ -41,8 +42,7 @@ def _expects(expectation: str, holds: Callable[..., bool]) -> Callable[..., None
 
 def _floating(name: str, x: Type | Array) -> np.dtype:
     """The dtype to draw in."""
-    if not is_float(x.dtype):
-        raise NotImplementedError(f"{name} is not implemented for {x.dtype}: it needs a floating-point dtype")
+    expect_float(name, x)
     return compute_dtype(x.dtype)
 
 

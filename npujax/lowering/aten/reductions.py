@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from npujax.graph import Type
+from npujax.lowering.domains import axis_of
 from npujax.lowering.primitives import cast
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
@@ -21,16 +22,6 @@ def axes(x: Array, dims: Dims) -> tuple[int, ...]:
     """torch's `dim`: None or an empty list means all, and a 0-d tensor may be reduced along 0 or -1."""
     dims = (dims,) if isinstance(dims, int) else dims
     return tuple(dim % x.ndim for dim in dims) if dims and x.ndim else tuple(range(x.ndim))
-
-
-def axis_of(x: Array, dim: int) -> int:
-    """A checked `dim`, as an axis of `jnp.atleast_1d(x)`."""
-    rank = max(x.ndim, 1)
-    if not -rank <= dim < rank:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
-        )
-    return dim % rank
 
 
 def divide(x: Array, scalar: ArrayLike) -> Array:

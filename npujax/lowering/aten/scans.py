@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.aten.reductions import axis_of, ordered
+from npujax.lowering.aten.reductions import ordered
+from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
@@ -28,20 +32,14 @@ def logcumsumexp(x: Array, dim: int) -> Array:
     return lax.cumlogsumexp(jnp.atleast_1d(x), axis).reshape(x.shape)
 
 
-def _records(x: Array, dim: int, *, largest: bool) -> tuple[Array, Array]:
+def _records(extremes: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:
     """The running extreme, and the last position that reached it. NaN beats every number."""
     axis = axis_of(x, dim)
     x = jnp.atleast_1d(ordered(x).astype(jnp.uint8) if x.dtype == bool else ordered(x))
-    best = (lax.cummax if largest else lax.cummin)(x, axis)
+    best = extremes(x, axis)
     position = lax.broadcasted_iota(jnp.int64, x.shape, axis)
     return best, lax.cummax(jnp.where((x == best) | jnp.isnan(x), position, 0), axis)
 
 
-@lowering("cummax", target=Target.EXACT_DTYPE)
-def cummax(x: Array, dim: int) -> tuple[Array, Array]:
-    return _records(x, dim, largest=True)
-
-
-@lowering("cummin", target=Target.EXACT_DTYPE)
-def cummin(x: Array, dim: int) -> tuple[Array, Array]:
-    return _records(x, dim, largest=False)
+lowering("cummax", target=Target.EXACT_DTYPE)(functools.partial(_records, lax.cummax))
+lowering("cummin", target=Target.EXACT_DTYPE)(functools.partial(_records, lax.cummin))

@@ -14,7 +14,6 @@ from npujax.lowering.aten.indexing import (
     CHECKED,
     Place,
     advanced,
-    axis_of,
     elements,
     expect_indices,
     fetch,
@@ -22,6 +21,7 @@ from npujax.lowering.aten.indexing import (
     slices,
 )
 from npujax.lowering.aten.movement import filler
+from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
@@ -107,7 +107,7 @@ def index_reduce(
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
     """Ascend takes int32 indices, which torch's checks refuse."""
     rows, new = jnp.atleast_1d(x, source)
-    place, axis = slices(rows, dim, index), axis_of(dim, x.ndim)
+    place, axis = slices(rows, dim, index), axis_of(x, dim)
     expect_indices("index_copy", index)
     if rows.ndim != new.ndim or new.shape[axis] != index.size:
         raise IndexError(
@@ -127,7 +127,7 @@ def index_fill(x: Array, dim: int, index: Array, value: Array) -> Array:
     if index.ndim > 1:
         raise RuntimeError("index_fill(): Index has to be a vector/scalar")
     rows = jnp.atleast_1d(x)
-    place = slices(rows, axis_of(dim, x.ndim), index, wrap=True)
+    place = slices(rows, axis_of(x, dim), index, wrap=True)
     return store(rows, place, filler("index_fill", value, x.dtype)).reshape(x.shape)
 
 

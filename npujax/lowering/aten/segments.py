@@ -7,9 +7,9 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.aten.reductions import axis_of
 from npujax.lowering.aten.sorting import bisect
 from npujax.lowering.checks import require
+from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import lowering
 
 _SCATTERS = {

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.domains import on_floats
+from npujax.lowering.domains import axis_of, on_floats
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
 
@@ -16,10 +16,8 @@ _ATTENTION_MASK, _PADDING_MASK = 0, 1
 
 def _axis(x: Array, dim: int | None) -> int | None:
     """The last axis by default. A 0-d tensor has none, though torch lets it be called 0 or -1."""
-    rank = max(x.ndim, 1)
-    if dim is not None and not -rank <= dim < rank:
-        raise IndexError(f"Dimension out of range (expected to be in [{-rank}, {rank - 1}], but got {dim})")
-    return None if not x.ndim else -1 if dim is None else dim
+    axis = axis_of(x, -1 if dim is None else dim)
+    return axis if x.ndim else None
 
 
 def _total(x: Array, dim: int | None) -> Array:

@@ -5,11 +5,14 @@ NaN sorts above every number. Equal elements keep their order, also where torch 
 
 from __future__ import annotations
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.aten.reductions import axis_of, ordered
+from npujax.lowering.aten.reductions import ordered
 from npujax.lowering.checks import require
+from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
@@ -76,7 +79,7 @@ def kthvalue(x: Array, k: int, dim: int, keepdim: bool) -> tuple[Array, Array]:
     return _take(rows, index), index
 
 
-def _median(x: Array, dim: int, *, skip_nan: bool) -> tuple[Array, Array]:
+def _median(skip_nan: bool, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
     rows = _rows(x, dim)
     numbers = (~jnp.isnan(rows)).sum(-1, keepdims=True)
     rank = jnp.maximum(numbers - 1, 0) // 2
@@ -84,31 +87,16 @@ def _median(x: Array, dim: int, *, skip_nan: bool) -> tuple[Array, Array]:
     return _take(rows, index), index
 
 
-@lowering("median.dim")
-def median_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
-    return _median(x, dim, skip_nan=False)
-
-
-@lowering("nanmedian.dim")
-def nanmedian_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
-    return _median(x, dim, skip_nan=True)
-
-
-def _median_of_all(x: Array, *, skip_nan: bool) -> Array:
+def _median_of_all(skip_nan: bool, x: Array) -> Array:
     if x.size:
-        return _median(x.ravel(), 0, skip_nan=skip_nan)[0]
+        return _median(skip_nan, x.ravel(), 0)[0]
     # The CPU casts NaN to the dtype.
     return jnp.asarray(jnp.nan if x.dtype.kind == "f" else jnp.iinfo(x.dtype).min * (x.itemsize >= 4))
 
 
-@lowering("median.default")
-def median(x: Array) -> Array:
-    return _median_of_all(x, skip_nan=False)
-
-
-@lowering("nanmedian.default")
-def nanmedian(x: Array) -> Array:
-    return _median_of_all(x, skip_nan=True)
+for _name, _skip_nan in ("median", False), ("nanmedian", True):
+    lowering(f"{_name}.dim")(functools.partial(_median, _skip_nan))
+    lowering(f"{_name}.default")(functools.partial(_median_of_all, _skip_nan))
 
 
 @lowering("mode")
