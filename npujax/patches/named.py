@@ -29,9 +29,9 @@ def _attach(tensor: Any, names: Names) -> Tensor:
 
 def move(to: Callable[..., Tensor], tensor: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`Tensor.to`, for a CPU tensor that may have names."""
-    if tensor.__class__ is not Tensor or not tensor.has_names():
-        return to(tensor, *args, **kwargs)
     named: Any = tensor
+    if type(tensor) is not Tensor or not named.has_names():
+        return to(tensor, *args, **kwargs)
     return _attach(to(named.rename(None), *args, **kwargs), named.names)
 
 

@@ -137,3 +137,42 @@ def test_a_read_during_capture_raises_and_loses_nothing():
     assert x.item() == 1
     with pytest.raises(RuntimeError, match="nothing has been captured"):
         graph.replay()
+
+
+def peak_of(fn, x):
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    fn(x)
+    return torch.npu.max_memory_allocated() - before
+
+
+def test_peak_memory_counts_intermediates_however_the_ops_run():
+    def fn(x):
+        return x.sin().cos().exp().sum()
+
+    def captured(x):
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            fn(x)
+
+    x, compiled = torch.ones(1 << 18).npu(), torch.compile(fn, backend="npu")
+    assert [peak_of(way, x) for way in (fn, compiled, compiled, captured)] == [2 << 20] * 4
+
+
+def test_a_compiled_graph_runs_out_of_memory_on_its_intermediates():
+    compiled, x = torch.compile(lambda x: x.expand(1 << 20).sin().sum(), backend="npu"), torch.zeros(1).npu()
+    torch.npu.set_per_process_memory_fraction((torch.npu.memory_allocated() + (1 << 20)) / 2**36)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            compiled(x)
+    finally:
+        torch.npu.set_per_process_memory_fraction(1.0)
+    assert compiled(x).item() == 0
+
+
+@pytest.mark.parametrize(("auto", "message"), [(False, "auto_dispatch_capture=True"), (True, "not modelled")])
+def test_updating_a_captured_graph_says_why_it_cannot(auto, message):
+    graph, x = torch.npu.NPUGraph(), torch.ones(1).npu()
+    with torch.npu.graph(graph, auto_dispatch_capture=auto):
+        x.add_(1)
+    with pytest.raises(RuntimeError, match=message):
+        graph.update(cpu_update_input=[{}])

@@ -29,3 +29,17 @@ def test_a_scheduled_trace_has_ops_ranges_and_runs(tmp_path):
 def test_a_worker_name_is_not_a_path():
     with pytest.raises(ValueError, match="folder's name"):
         profiler.tensorboard_trace_handler(".", "../elsewhere")
+
+
+@pytest.mark.parametrize("names", ["CPU", "NPU", "CPU NPU", ""])
+def test_runs_are_shown_only_if_the_npu_is_profiled(names):
+    with profiler.profile(
+        activities=[profiler.ProfilerActivity[name] for name in names.split()]
+    ) as recording:
+        torch.ones(2).npu().sin().cpu()
+    assert ("npujax::execute" in {event.key for event in recording.key_averages()}) == (names != "CPU")
+
+
+def test_an_unknown_activity_warns():
+    with pytest.warns(UserWarning, match="Only CPU and NPU"):
+        profiler.profile(activities=["XPU"])

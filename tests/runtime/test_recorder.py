@@ -150,7 +150,7 @@ def test_an_error_is_raised_though_nobody_keeps_the_result(mode):
 def test_an_op_that_xla_rejects_costs_only_its_dependants(monkeypatch):
     def compiled(graph, *options):
         if any(op.name == "aten::sin" for op, _ in graph.nodes):
-            raise RuntimeError("rejected")
+            raise jax.errors.JaxRuntimeError("rejected")
         return uncut(graph, *options)
 
     uncut = programs.uncut

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch_npu
 from torch.nn import functional
 
 from against_cpu import assert_close, check
@@ -72,3 +73,12 @@ def test_gathering_equal_counts():
     means, invstds = x.mean(1).npu(), x.var(1, correction=0).rsqrt().npu()
     pooled = torch.batch_norm_gather_stats(x[0].npu(), means, invstds, None, None, 0.1, 0.0, 6)
     assert_close(pooled, (x.mean((0, 1)), x.var((0, 1), correction=0).rsqrt()))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_keeps_an_internal_format(training):
+    torch.npu.config.allow_internal_format = True
+    x, (mean, var) = torch.randn(2, 3, 4, 4), torch.rand(2, 3)
+    y = functional.batch_norm(x.npu().npu_format_cast(3), mean.npu(), var.npu(), training=training)
+    assert torch_npu.get_npu_format(y) == 3
+    assert_close(y, functional.batch_norm(x, mean, var, training=training))
