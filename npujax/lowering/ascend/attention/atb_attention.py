@@ -11,7 +11,7 @@ from jax import Array
 
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending, paging
-from npujax.lowering.ascend.attention.attending import Edit, Grid
+from npujax.lowering.ascend.attention.attending import Attended, Edit, Grid
 from npujax.lowering.by_name import expect, expect_one_of, unsupported
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -46,18 +46,10 @@ def _paged(cache: Array, heads: int, table: Array, lengths: Array) -> Array:
     return paging.sequences(cache.reshape(*cache.shape[:2], heads, -1), table, lengths)
 
 
-def _into(out: Array, result: Array) -> Array:
+def _into(out: Array, attended: Attended) -> Array:
+    result = attended.output
     expect(out.size == result.size, f"out has size {out.shape}, but the result has {result.size} elements")
     return result.swapaxes(1, 2).reshape(out.shape)
-
-
-def _decode(
-    query: Array, key: Array, value: Array, heads: int, lengths: Array, edits: Sequence[Edit]
-) -> Array:
-    """One query for each sequence."""
-    q = _packed("query", query, heads).swapaxes(0, 2)
-    queries, keys = attending.padded("query", q), attending.padded("context_lens", key, lengths)
-    return attending.attend(q, key, value, queries, keys, edits).output
 
 
 @lowering(schema=f"atb::_npu_paged_attention({PAGED}, {_OUT}, *, Tensor? workspace=None) -> ()", **_OPTIONS)
@@ -72,8 +64,11 @@ def paged_attention(
     context_lens: Array,
     out: Array,
 ) -> Array:
+    """One query for each sequence."""
     k, v = (_paged(x, num_kv_heads or num_heads, block_table, context_lens) for x in (key_cache, value_cache))
-    return _into(out, _decode(query, k, v, num_heads, context_lens, [attending.scaling(scale_value)]))
+    q = _packed("query", query, num_heads).swapaxes(0, 2)
+    queries, keys = attending.padded("query", q), attending.padded("context_lens", k, context_lens)
+    return _into(out, attending.attend(q, k, v, queries, keys, [attending.scaling(scale_value)]))
 
 
 @lowering(
@@ -135,9 +130,8 @@ def flash_attention(
     kernel_type: int | None = 0,
 ) -> Array:
     """An fp16 mask is added to the scores. A bf16 one is nonzero where a key is hidden."""
-    expect_one_of(
-        "kernel_type", kernel_type or 0, (0, 2)
-    )  # On a card, 2 only approximates `exp` differently.
+    # On a card, 2 only approximates `exp` differently.
+    expect_one_of("kernel_type", kernel_type or 0, (0, 2))
     q = _packed("query", query, num_heads)
     k, v = (_packed("key and value", x, num_kv_heads or num_heads) for x in (key, value))
     queries, keys = (attending.packed("seq_len", x.shape[2], seq_len.cumsum()) for x in (q, k))
@@ -145,10 +139,9 @@ def flash_attention(
     if mask is not None:
         table = mask[:, None] if mask.ndim == 3 else mask
         attending.check_table("mask", table, num_heads, queries, keys, is_packed=True)
-        edits.append(
-            attending.adding(jnp.where(table != 0, -jnp.inf, 0) if mask.dtype == jnp.bfloat16 else table)
-        )
-    return _into(out, attending.attend(q, k, v, queries, keys, edits).output)
+        bias = jnp.where(table != 0, -jnp.inf, 0) if mask.dtype == jnp.bfloat16 else table
+        edits.append(attending.adding(bias))
+    return _into(out, attending.attend(q, k, v, queries, keys, edits))
 
 
 def _prefill(
@@ -170,9 +163,7 @@ def _prefill(
     queries = attending.packed("seq_len", q.shape[2], seq_len.cumsum())
     keys = attending.padded("context_lens", k, context_lens).flattened()
     k, v = attending.end_to_end(k), attending.end_to_end(v)
-    return _into(
-        out, attending.attend(q, k, v, queries, keys, [attending.scaling(scale_value), *edits]).output
-    )
+    return _into(out, attending.attend(q, k, v, queries, keys, [attending.scaling(scale_value), *edits]))
 
 
 _CHUNKED = f"{_CACHED}, {_TABLE}, Tensor mask, Tensor seq_len, {_HEADS}"
@@ -183,13 +174,10 @@ _CHUNKED = f"{_CACHED}, {_TABLE}, Tensor mask, Tensor seq_len, {_HEADS}"
 )
 def chunked_attention(mask: Array, **arguments: Any) -> Array:
     """The mask has a row for each query, which is added to its scores."""
-    expect(
-        mask.ndim == 2 and mask.shape[0] >= arguments["query"].shape[0],
-        f"mask of size {mask.shape} needs a row for each query",
-    )
-    checks.require(
-        arguments["context_lens"] <= mask.shape[1], RuntimeError, "mask is narrower than the longest sequence"
-    )
+    query, lengths = arguments["query"], arguments["context_lens"]
+    has_rows = mask.ndim == 2 and mask.shape[0] >= query.shape[0]
+    expect(has_rows, f"mask of size {mask.shape} needs a row for each query")
+    checks.require(lengths <= mask.shape[1], RuntimeError, "mask is narrower than the longest sequence")
     return _prefill(**arguments, edits=[lambda scores, grid: scores + grid._replace(i=grid.row).pick(mask)])
 
 

@@ -28,10 +28,8 @@ def _axes(layout: str) -> str:
 
 def from_layout(name: str, x: Array, layout: str, heads: int | None) -> Array:
     """A layout names the axes: Batch, Sequence or packed Tokens, and Hidden or its N heads of size D."""
-    expect(
-        x.ndim == len(layout),
-        f"{name} must have {len(layout)} dimensions in {layout}, but has size {x.shape}",
-    )
+    rank = len(layout)
+    expect(x.ndim == rank, f"{name} must have {rank} dimensions in {layout}, but has size {x.shape}")
     if layout.endswith("H"):
         expect(
             heads and x.shape[-1] % heads == 0, f"{name} of size {x.shape} does not split into {heads} heads"
@@ -77,10 +75,8 @@ def padded(name: str, x: Array, lengths: Array | None = None) -> Tokens:
     if lengths is None or not lengths.size:
         lengths = jnp.full(batch, size)
     else:
-        expect(
-            lengths.size == 1 or lengths.size >= batch,
-            f"{name} has {lengths.size} lengths for a batch of {batch}",
-        )
+        count = lengths.size
+        expect(count == 1 or count >= batch, f"{name} has {count} lengths for a batch of {batch}")
         lengths = jnp.broadcast_to(lengths.reshape(-1)[:batch], (batch,))
         message = f"{name} has the length {{}}, but there is room for {size} tokens"
         checks.require((lengths >= 0) & (lengths <= size), RuntimeError, message, lengths)
@@ -96,9 +92,8 @@ def packed(name: str, size: int, ends: Array | None) -> Tokens:
     assert ends is not None
     highest = lax.cummax(ends).astype(jnp.int32)
     message = f"{name} must add up to at most {size} tokens and never step back, but reaches {{}}"
-    checks.require(
-        ((ends == highest) | (ends == 0)) & (ends >= 0) & (ends <= size), RuntimeError, message, ends
-    )
+    never_back = (ends == highest) | (ends == 0)
+    checks.require(never_back & (ends >= 0) & (ends <= size), RuntimeError, message, ends)
     lengths, token = jnp.diff(highest, prepend=0).astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
     sequence = (token[:, None] >= highest[:-1]).sum(1, dtype=jnp.int32)
     return Tokens(sequence[None], (token - (highest - lengths)[sequence])[None], lengths)
@@ -177,10 +172,8 @@ def check_triangle(name: str, mask: Array) -> None:
 
 def sparse_mask(mask: Array, mode: int, before: int, after: int, check: Callable[[Array], None]) -> Edit:
     """Ascend's `sparse_mode`. The mask is nonzero where a key is hidden, and a full one is `check`ed."""
-    expect(
-        mask.dtype.kind in "biu" and mask.dtype.itemsize == 1,
-        f"atten_mask must be bool or 8-bit, not {mask.dtype}",
-    )
+    is_byte = mask.dtype.kind in "biu" and mask.dtype.itemsize == 1
+    expect(is_byte, f"atten_mask must be bool or 8-bit, not {mask.dtype}")
     before, after = (max(min(n, 2**31 - 1), 1 - 2**31) for n in (before, after))
 
     def outside(distance: Array) -> Array:
@@ -196,11 +189,9 @@ def sparse_mask(mask: Array, mode: int, before: int, after: int, check: Callable
         f"sparse_mode {mode} takes a triangular atten_mask of size {COMPRESSED}, but got {mask.shape}",
     )
     check_triangle("atten_mask", mask)
-    return hiding(
-        lambda grid: (
-            grid.j > grid.i if mode == 2 else grid.distance < 0 if mode == 3 else outside(grid.distance)
-        )
-    )
+    if mode == 2:
+        return hiding(lambda grid: grid.j > grid.i)
+    return hiding(lambda grid: grid.distance < 0 if mode == 3 else outside(grid.distance))
 
 
 class Attended(NamedTuple):
@@ -251,20 +242,15 @@ def attend(
     normalise by, when these keys are only some of those that the softmax is over.
     """
     (batch, heads, length, width), groups = query.shape, key.shape[1]
+    sizes_match = key.shape[:3] == value.shape[:3] and key.shape[0] == batch and key.shape[3] == width
     expect(
-        key.shape[:3] == value.shape[:3]
-        and key.shape[0] == batch
-        and key.shape[3] == width
-        and groups
-        and heads % groups == 0,
+        sizes_match and groups and heads % groups == 0,
         f"query {query.shape}, key {key.shape} and value {value.shape}, seen as BNSD, do not match",
     )
     expect(queries.lengths.shape == keys.lengths.shape, "queries and keys must have as many sequences")
     expect(sink is None or sink.shape == (heads,), f"the sink must have size ({heads},)")
-    key, value = (
-        key.astype(query.dtype),
-        jnp.where(keys.is_real[:, None, :, None], value, 0).astype(query.dtype),
-    )
+    key = key.astype(query.dtype)
+    value = jnp.where(keys.is_real[:, None, :, None], value, 0).astype(query.dtype)
     key_sequence = jnp.where(keys.is_real, keys.sequence, -1)[:, None, None]
 
     def by_group(x: Array) -> Array:
@@ -272,33 +258,22 @@ def attend(
 
     def block(query: Array, row: Array, sequence: Array, i: Array, *given: Array) -> Attended:
         shape = query.shape[:3]
-        lengths = queries.lengths[sequence], keys.lengths[sequence]
-        grid = Grid(
-            sequence,
-            jnp.arange(heads).reshape(1, heads, 1, 1),
-            row,
-            i,
-            keys.position[:, None, None],
-            *lengths,
-        )
+        head, j = jnp.arange(heads).reshape(1, heads, 1, 1), keys.position[:, None, None]
+        grid = Grid(sequence, head, row, i, j, queries.lengths[sequence], keys.lengths[sequence])
         scores = (by_group(query) @ key.mT).reshape(*shape, key.shape[2])
         for edit in edits:
             scores = edit(scores, grid)
         scores = jnp.where((sequence == key_sequence) & (i < grid.query_length), scores, -jnp.inf)
         extra: Any = -jnp.inf if sink is None else sink.astype(scores.dtype)[:, None, None]
-        peak = (
-            given[0]
-            if given
-            else lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True, initial=-jnp.inf), extra))
-        )
+        highest = scores.max(-1, keepdims=True, initial=-jnp.inf)
+        peak = given[0] if given else lax.stop_gradient(jnp.maximum(highest, extra))
         shift = jnp.where(jnp.isneginf(peak), 0, peak)
         powers = jnp.exp(scores - shift)
         total = powers.sum(-1, keepdims=True) + jnp.exp(extra - shift)
         mixed = by_group(powers if dropout is None else dropout(powers, grid)) @ value
         divisor = given[1] if given else total
-        return Attended(
-            mixed.reshape(*shape, value.shape[3]) / jnp.where(divisor == 0, 1, divisor), peak, total
-        )
+        output = mixed.reshape(*shape, value.shape[3]) / jnp.where(divisor == 0, 1, divisor)
+        return Attended(output, peak, total)
 
     columns = [x[:, None, :, None] for x in (jnp.arange(length)[None], queries.sequence, queries.position)]
     return _in_blocks(block, batch * heads * key.shape[2], query, *columns, *statistics)

@@ -1,6 +1,6 @@
 """Attention for training: `npu_fusion_attention`, its explicit gradient, and the masks of its dropout.
 
-The public forward ops return a seed, so `device.ops.fusion_attention` builds them on the one here.
+The public forward ops return a seed, so `ops.fusion_attention` builds them on the one here.
 """
 
 from __future__ import annotations
@@ -42,9 +42,8 @@ def dropout_bits(seed: Array, offset: Array, count: int, p: float) -> Array:
     """One bit for each element, lowest first and set if it is kept, padded to a multiple of 128."""
     expect(0 <= p <= 1, f"the probability must be between 0 and 1, but got {p}")
     index = jnp.arange((count + 127) // 128 * 128)
-    return jnp.packbits(
-        _is_kept(splitmix.key_at(seed, offset), index, p) & (index < count), bitorder="little"
-    )
+    kept = _is_kept(splitmix.key_at(seed, offset), index, p)
+    return jnp.packbits(kept & (index < count), bitorder="little")
 
 
 def _flat_index(grid: Grid, heads: int, queries: Tokens, keys: Tokens) -> Array:
@@ -78,9 +77,8 @@ def _dropout(keep: float, source: Array, is_mask: bool, *sizes: Any) -> Edit:
 def _position_bias(pse: Array, heads: int, queries: Tokens, keys: Tokens, is_packed: bool) -> Edit:
     if is_packed and pse.ndim == 1:
         sizes = heads, queries, keys
-        checks.require(
-            _score_count(*sizes) == pse.size, RuntimeError, "a flat pse must have one value per score"
-        )
+        count = _score_count(*sizes)
+        checks.require(count == pse.size, RuntimeError, "a flat pse must have one value per score")
         return lambda scores, grid: scores + pse.at[_flat_index(grid, *sizes)].get(mode="clip")
     expect(pse.ndim == 4, f"pse must have 4 dimensions, but has size {pse.shape}")
     if pse.shape[2] == _ALIBI_ROWS and (is_packed or queries.position.shape[1] > _ALIBI_ROWS):
@@ -107,9 +105,8 @@ def head_major_order(tokens: Tokens, heads: int) -> Array:
     """Where each [token, head] lies when a packed sequence's statistics are stored as [head, token]."""
     token, head = jnp.arange(tokens.position.shape[1])[:, None], jnp.arange(heads)
     position, length = tokens.position.T, tokens.lengths[tokens.sequence].T
-    return jnp.where(
-        tokens.is_real.T, (token - position) * heads + head * length + position, token * heads + head
-    )
+    head_major = (token - position) * heads + head * length + position
+    return jnp.where(tokens.is_real.T, head_major, token * heads + head)
 
 
 def store_statistic(x: Array, is_packed: bool, order: Array | None) -> Array:
@@ -184,10 +181,8 @@ def _attention(
         queries, keys = attending.padded("query", q), attending.padded("key", k)
 
     def check(mask: Array) -> None:
-        expect(
-            mask.ndim == 2 or (mask.ndim == 4 and not is_packed),
-            f"atten_mask of size {mask.shape} does not suit {layout}",
-        )
+        ranks = (2,) if is_packed else (2, 4)
+        expect(mask.ndim in ranks, f"atten_mask of size {mask.shape} does not suit {layout}")
         attending.check_table("atten_mask", mask, head_num, queries, keys, is_packed=is_packed)
 
     edits = [attending.scaling(scale)]
@@ -204,16 +199,12 @@ def _attention(
     elif keep_prob < 1:
         expect(seed is not None and offset is not None, "dropout needs the forward op's seed and offset")
         assert seed is not None and offset is not None
-        dropout = _dropout(
-            keep_prob, splitmix.key_at(seed.reshape(()), offset.reshape(())), False, head_num, queries, keys
-        )
+        random_key = splitmix.key_at(seed.reshape(()), offset.reshape(()))
+        dropout = _dropout(keep_prob, random_key, False, head_num, queries, keys)
     order = head_major_order(queries, head_num) if is_packed and not softmax_layout else None
     given = [load_statistic(x, q.shape[:3], is_packed, order) for x in statistics]
-    return (
-        attending.attend(q, k, v, queries, keys, edits, sink=sink, dropout=dropout, statistics=given),
-        given,
-        order,
-    )
+    result = attending.attend(q, k, v, queries, keys, edits, sink=sink, dropout=dropout, statistics=given)
+    return result, given, order
 
 
 @lowering(
@@ -234,8 +225,40 @@ def fusion_attention(input_layout: str, **arguments: Any) -> tuple[Array, ...]:
     return to_layout(output, layout), *(store_statistic(x, layout == "TND", order) for x in statistics)
 
 
-def _gradients(
-    names: Sequence[str],
+def _grad_schema(version: str, window: str, seeds: str, lengths: str) -> str:
+    """Version 2 adds the rotary parts of query and key, their gradients, and more kinds of `pse`."""
+    rope = pse = more = ""
+    if version == "_v2":
+        rope, more = "Tensor? query_rope=None, Tensor? key_rope=None,", ", Tensor, Tensor"
+        pse = "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None,"
+    return f"""npu_fusion_attention_grad{version}(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num,
+        str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None,
+        Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None,
+        {rope} float scale_value=1., float keep_prob=1., int pre_{window}=2147483647, int next_{window}=2147483647,
+        int inner_precise=0, {seeds}, SymInt[]? prefix=None, {lengths}? actual_seq_qlen=None,
+        {lengths}? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
+        {pse} str softmax_layout="", Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor{more})"""
+
+
+_SEEDS = "int seed=0, int offset=0, int numels=0"
+_TENSOR_SEEDS = "Tensor? seed=None, Tensor? offset=None"
+_DIFFERENTIABLE = ("query", "key", "value", "pse", "query_rope", "key_rope", "sink")
+_GRAD_OPTIONS: dict[str, Any] = {
+    **_OPTIONS,
+    "forwards": _attention,
+    "ignores": {
+        "inner_precise": "0 and 1 are reserved, and 2 handles fully masked rows, which is always done here",
+        "numels": "sizes a buffer for the dropout's bits, which follow from the seed and offset",
+        **dict.fromkeys(("gen_mask_parallel", "sync"), "schedules the drawing of the dropout's bits"),
+    },
+    "renames": {"scale_value": "scale", "pre_tockens": "pre_tokens", "next_tockens": "next_tokens"},
+}
+
+
+@lowering(schema=_grad_schema("", "tockens", _SEEDS, "SymInt[]"), **_GRAD_OPTIONS)
+@lowering(schema=_grad_schema("_v2", "tokens", _SEEDS, "SymInt[]"), **_GRAD_OPTIONS)
+@lowering(schema=_grad_schema("_v3", "tockens", _TENSOR_SEEDS, "Tensor"), **_GRAD_OPTIONS)
+def fusion_attention_grad(
     dy: Array,
     softmax_max: Array | None,
     softmax_sum: Array | None,
@@ -248,73 +271,15 @@ def _gradients(
         "softmax_max, softmax_sum and attention_in are required",
     )
     layout, heads, dtypes = arguments["input_layout"].upper(), arguments["head_num"], arguments["dtypes"]
+    names = [name for name in _DIFFERENTIABLE if name in arguments]
 
     def objective(primals: dict[str, Array]) -> Array:
         given: Any = (softmax_max, softmax_sum)
         result, (_, total), _ = _attention(**{**arguments, **primals}, statistics=given)
-        cotangent, whole = (from_layout("dy", x, layout, heads) for x in (dy, jnp.asarray(attention_in)))
+        cotangent, merged = (from_layout("dy", x, layout, heads) for x in (dy, jnp.asarray(attention_in)))
         share = result.total / jnp.where(total == 0, 1, total)
-        return (cotangent * (result.output - share * whole)).sum()
+        return (cotangent * (result.output - share * merged)).sum()
 
     found = jax.grad(objective)({name: arguments[name] for name in names if arguments[name] is not None})
     absent = {name: Typed(jnp.zeros(0), np.float32 if name == "sink" else dtypes["query"]) for name in names}
     return [Typed(found[name], dtypes[name]) if name in found else absent[name] for name in names]
-
-
-def _grad_schema(
-    name: str, window: str, seeds: str, lengths: str, results: int, rope: str = "", pse: str = ""
-) -> str:
-    return f"""{name}(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *,
-        Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? softmax_max=None,
-        Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None, {rope}
-        float scale_value=1., float keep_prob=1., int pre_{window}=2147483647, int next_{window}=2147483647,
-        int inner_precise=0, {seeds}, SymInt[]? prefix=None, {lengths}? actual_seq_qlen=None,
-        {lengths}? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False,
-        {pse} str softmax_layout="", Tensor? sink=None) -> ({", ".join(["Tensor"] * results)})"""
-
-
-_SEEDS = "int seed=0, int offset=0, int numels=0"
-_GRAD_OPTIONS: dict[str, Any] = {
-    **_OPTIONS,
-    "forwards": _attention,
-    "ignores": {
-        "inner_precise": "0 and 1 are reserved, and 2 guards fully masked rows, which is always done here",
-        "numels": "sizes a buffer for the dropout's bits, which follow from the seed and offset",
-        **dict.fromkeys(("gen_mask_parallel", "sync"), "schedules the drawing of the dropout's bits"),
-    },
-    "renames": {"scale_value": "scale", "pre_tockens": "pre_tokens", "next_tockens": "next_tokens"},
-}
-
-
-@lowering(schema=_grad_schema("npu_fusion_attention_grad", "tockens", _SEEDS, "SymInt[]", 5), **_GRAD_OPTIONS)
-@lowering(
-    schema=_grad_schema(
-        "npu_fusion_attention_grad_v3", "tockens", "Tensor? seed=None, Tensor? offset=None", "Tensor", 5
-    ),
-    **_GRAD_OPTIONS,
-)
-def fusion_attention_grad(
-    dy: Array, softmax_max: Array, softmax_sum: Array, attention_in: Array, **arguments: Any
-) -> list[Typed]:
-    return _gradients(
-        ("query", "key", "value", "pse", "sink"), dy, softmax_max, softmax_sum, attention_in, **arguments
-    )
-
-
-@lowering(
-    schema=_grad_schema(
-        "npu_fusion_attention_grad_v2",
-        "tokens",
-        _SEEDS,
-        "SymInt[]",
-        7,
-        rope="Tensor? query_rope=None, Tensor? key_rope=None,",
-        pse="int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None,",
-    ),
-    **_GRAD_OPTIONS,
-)
-def fusion_attention_grad_v2(
-    dy: Array, softmax_max: Array, softmax_sum: Array, attention_in: Array, **arguments: Any
-) -> list[Typed]:
-    names = ("query", "key", "value", "pse", "query_rope", "key_rope", "sink")
-    return _gradients(names, dy, softmax_max, softmax_sum, attention_in, **arguments)

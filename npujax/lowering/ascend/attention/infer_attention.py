@@ -30,10 +30,8 @@ def _by_token(cache: Array, heads: int, block_size: int) -> Array:
         cache = jnp.moveaxis(cache, 3, 1)
     elif cache.ndim == 4 and cache.shape[1:3] == (heads, block_size):
         cache = cache.swapaxes(1, 2)
-    expect(
-        cache.shape[1] == block_size,
-        f"block_size is {block_size}, but the cache's blocks hold {cache.shape[1]} tokens",
-    )
+    held = cache.shape[1]
+    expect(held == block_size, f"block_size is {block_size}, but the cache's blocks hold {held} tokens")
     return cache.reshape(*cache.shape[:2], heads, -1)
 
 
@@ -116,9 +114,8 @@ def infer_attention(
     expect_one_of("inner_precise", inner_precise, range(4))
     expect(num_heads > 0 and num_key_value_heads >= 0, "the numbers of heads must be positive")
     expect((query_rope is None) == (key_rope is None), "query_rope and key_rope go together")
-    expect(
-        (key_shared_prefix is None) == (value_shared_prefix is None), "the two shared prefixes go together"
-    )
+    has_prefix = key_shared_prefix is not None
+    expect(has_prefix == (value_shared_prefix is not None), "the two shared prefixes go together")
     expect(atten_mask is not None or not sparse_mode, f"sparse_mode {sparse_mode} needs an atten_mask")
     if not is_float(query.dtype):
         unsupported(f"a query in {query.dtype}")
@@ -129,31 +126,26 @@ def infer_attention(
     )
     layout, groups = input_layout.partition("_")[0], num_key_value_heads or num_heads
     is_packed, is_paged = "T" in layout, block_table is not None
-    expect(
-        key_shared_prefix is None or not (is_packed or is_paged), "a shared prefix needs padded, unpaged keys"
-    )
+    expect(not (has_prefix and (is_packed or is_paged)), "a shared prefix needs padded, unpaged keys")
 
     def cached(name: str, x: Array, prefix: Array | None = None) -> Array:
         if block_table is not None:
             expect(actual_seq_lengths_kv is not None, "a paged cache needs the lengths of its sequences")
-            return paging.sequences(
-                _by_token(x, groups, block_size), block_table, jnp.asarray(actual_seq_lengths_kv)
-            )
+            blocks = _by_token(x, groups, block_size)
+            return paging.sequences(blocks, block_table, jnp.asarray(actual_seq_lengths_kv))
         x = from_layout(name, x, layout, groups)
         if prefix is None:
             return x
-        return jnp.concatenate(
-            [from_layout(f"{name}_shared_prefix", prefix, layout, groups).repeat(x.shape[0], 0), x], 2
-        )
+        prefix = from_layout(f"{name}_shared_prefix", prefix, layout, groups)
+        return jnp.concatenate([prefix.repeat(x.shape[0], 0), x], 2)
 
     if antiquant_scale is not None and key_antiquant_scale is None:
         expect(
             antiquant_scale.shape[:1] == (2,), "antiquant_scale holds the keys' scales and then the values'"
         )
         key_antiquant_scale, value_antiquant_scale = antiquant_scale
-        key_antiquant_offset, value_antiquant_offset = (
-            (None, None) if antiquant_offset is None else antiquant_offset
-        )
+        offsets = (None, None) if antiquant_offset is None else antiquant_offset
+        key_antiquant_offset, value_antiquant_offset = offsets
         key_antiquant_mode = value_antiquant_mode = antiquant_mode
     q = from_layout("query", query, layout, num_heads)
     k, v = cached("key", key, key_shared_prefix), cached("value", value, value_shared_prefix)
@@ -180,7 +172,7 @@ def infer_attention(
         k, v, keys = attending.end_to_end(k), attending.end_to_end(v), keys.flattened()
 
     def check(table: Array, name: str = "atten_mask") -> None:
-        ragged = is_packed or is_paged or key_shared_prefix is not None
+        ragged = is_packed or is_paged or has_prefix
         attending.check_table(name, table, num_heads, queries, keys, is_packed=ragged)
 
     edits = [attending.scaling(scale)]
@@ -196,11 +188,8 @@ def infer_attention(
         edits.append(attending.sparse_mask(atten_mask, sparse_mode, pre_tokens, next_tokens, check))
     result = attending.attend(q, k, v, queries, keys, edits, sink=learnable_sink)
     output = result.output if quant_scale2 is None else _quantised(result.output, quant_scale2, quant_offset2)
-    lse = (
-        to_layout(result.log_sum_exp, "TND" if is_packed else "BNSD")
-        if softmax_lse_flag
-        else jnp.zeros(0, jnp.float32)
-    )
+    lse_layout = "TND" if is_packed else "BNSD"
+    lse = to_layout(result.log_sum_exp, lse_layout) if softmax_lse_flag else jnp.zeros(0, jnp.float32)
     return to_layout(output, input_layout.rpartition("_")[2]), lse
 
 
@@ -242,12 +231,10 @@ _V2_NAMES = {
     "return_softmax_lse": "softmax_lse_flag",
     **{f"quant_{part}_out": f"quant_{part}2" for part in ("scale", "offset")},
     **{f"{x}_quant_mode": f"{x}_antiquant_mode" for x in ("key", "value")},
-    **{
-        f"dequant_{part}_{x}": f"{x}_antiquant_{part}"
-        for part in ("scale", "offset")
-        for x in ("key", "value")
-    },
+    **{f"dequant_scale_{x}": f"{x}_antiquant_scale" for x in ("key", "value")},
+    **{f"dequant_offset_{x}": f"{x}_antiquant_offset" for x in ("key", "value")},
 }
+_LENGTHS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")
 _OPTIONS: dict[str, Any] = {
     "precision": Precision.MATMUL,
     "keep": (
@@ -255,25 +242,13 @@ _OPTIONS: dict[str, Any] = {
         *(f"{x}antiquant_{part}" for x in ("", "key_", "value_") for part in ("scale", "offset")),
         *(name for name in _V2_NAMES if "quant" in name),
     ),
-    "runtime": (
-        "actual_seq_lengths",
-        "actual_seq_lengths_kv",
-        "actual_seq_qlen",
-        "actual_seq_kvlen",
-        "actual_shared_prefix_len",
-    ),
+    "runtime": (*_LENGTHS, "actual_shared_prefix_len"),
 }
 
 for _name, _parameters in PARAMETERS.items():
     _out = f"{_name}.out({_parameters}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor(a!), Tensor(a!))"
-    _define = lowering(
-        schema=f"{_name}({_parameters}) -> (Tensor, Tensor)",
-        wide=(1,),
-        renames=_V2_NAMES,
-        forms=(_out,),
-        **_OPTIONS,
-    )
-    _define(infer_attention)
+    _schema = f"{_name}({_parameters}) -> (Tensor, Tensor)"
+    lowering(schema=_schema, wide=(1,), renames=_V2_NAMES, forms=(_out,), **_OPTIONS)(infer_attention)
 
 
 @lowering(
@@ -285,10 +260,6 @@ for _name, _parameters in PARAMETERS.items():
     renames={"scale_value": "scale"},
     **_OPTIONS,
 )
-def prompt_flash_attention(**arguments: Any) -> Array:
-    return infer_attention(**arguments)[0]
-
-
 @lowering(
     schema=f"""npu_incre_flash_attention({_QKV}, {_tensors("padding_mask atten_mask pse_shift")},
     SymInt[]? actual_seq_lengths=None, {_tensors(f"antiquant_scale antiquant_offset block_table {_INT8}")},
@@ -298,5 +269,5 @@ def prompt_flash_attention(**arguments: Any) -> Array:
     renames={"scale_value": "scale", "actual_seq_lengths": "actual_seq_lengths_kv"},
     **_OPTIONS,
 )
-def incre_flash_attention(**arguments: Any) -> Array:
+def output_only(**arguments: Any) -> Array:
     return infer_attention(**arguments)[0]

@@ -68,9 +68,5 @@ def kv_rmsnorm_rope_cache(
     else:
         width = cos.shape[-1]
         key = jnp.concatenate([interleave_rope(normal[..., :width], cos, sin), normal[..., width:]], -1)
-    return (
-        key,
-        v,
-        _stored(k_cache, key, k_rope_scale, index, cache_mode),
-        _stored(ckv_cache, v, c_kv_scale, index, cache_mode),
-    )
+    k_cache = _stored(k_cache, key, k_rope_scale, index, cache_mode)
+    return key, v, k_cache, _stored(ckv_cache, v, c_kv_scale, index, cache_mode)

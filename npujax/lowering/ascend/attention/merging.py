@@ -8,13 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from npujax.lowering.ascend.attention import attending
+from npujax.lowering.ascend.attention import attending, fusion_attention
 from npujax.lowering.ascend.attention.attending import from_layout, to_layout
-from npujax.lowering.ascend.attention.fusion_attention import (
-    head_major_order,
-    load_statistic,
-    store_statistic,
-)
+from npujax.lowering.ascend.attention.fusion_attention import load_statistic, store_statistic
 from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import Dtypes, Typed, lowering
 
@@ -69,18 +65,15 @@ def ring_attention_update(
     expect_one_of("input_softmax_layout", input_softmax_layout, ("", "SBH", "TND"))
     expect(prev_softmax_max.ndim > 2, f"softmax statistics cannot have size {prev_softmax_max.shape}")
     heads, is_packed, order = prev_softmax_max.shape[1], input_layout == "TND", None
-    outputs = jnp.stack(
-        [from_layout("attn_out", x, input_layout, heads) for x in (prev_attn_out, cur_attn_out)]
-    )
+    pieces = (prev_attn_out, cur_attn_out)
+    outputs = jnp.stack([from_layout("attn_out", x, input_layout, heads) for x in pieces])
     if is_packed and input_softmax_layout != "TND":
-        order = head_major_order(
-            attending.packed("actual_seq_qlen", outputs.shape[3], actual_seq_qlen), heads
-        )
+        tokens = attending.packed("actual_seq_qlen", outputs.shape[3], actual_seq_qlen)
+        order = fusion_attention.head_major_order(tokens, heads)
     peaks, totals = (
         jnp.stack([load_statistic(x, outputs.shape[1:4], is_packed, order) for x in pair])
         for pair in ((prev_softmax_max, cur_softmax_max), (prev_softmax_sum, cur_softmax_sum))
     )
     shares, *statistics = _shares(peaks, totals)
-    return to_layout((shares * outputs).sum(0), input_layout), *(
-        store_statistic(x, is_packed, order) for x in statistics
-    )
+    merged = to_layout((shares * outputs).sum(0), input_layout)
+    return merged, *(store_statistic(x, is_packed, order) for x in statistics)

@@ -41,9 +41,8 @@ def write(cache: Array, tokens: Array, slots: Array, is_nz: bool) -> Array:
         slots < room, IndexError, f"slot {{}} is out of bounds for a cache of {room} tokens", slots
     )
     block, at = jnp.divmod(jnp.where(slots < 0, room, slots), size)
-    return (cache.at[block, :, at] if is_nz else cache.at[block, at]).set(
-        tokens.reshape(slots.shape + row), mode="drop"
-    )
+    places = cache.at[block, :, at] if is_nz else cache.at[block, at]
+    return places.set(tokens.reshape(slots.shape + row), mode="drop")
 
 
 @lowering(
@@ -54,21 +53,16 @@ def cache_keys(key: Array, key_cache: Array, slot_indices: Array) -> Array:
     return write(key_cache, key, slot_indices, _is_nz(key_cache, key))
 
 
-@lowering(
-    schema="""atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,
-    Tensor slot_indices) -> ()""",
-    precision=Precision.EXACT,
-)
-def cache_both(
-    key: Array, value: Array, key_cache: Array, value_cache: Array, slot_indices: Array
-) -> tuple[Array, Array]:
-    return cache_keys(key, key_cache, slot_indices), cache_keys(value, value_cache, slot_indices)
-
-
 _SCATTER = """Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None,
     Tensor? seq_lens=None, str? cache_mode='PA_NZ'"""
 
 
+@lowering(
+    schema="""atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,
+    Tensor slot_indices) -> ()""",
+    precision=Precision.EXACT,
+    renames={"slot_indices": "slot_mapping"},
+)
 @lowering(
     schema=f"""npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache, Tensor value_cache,
     {_SCATTER}) -> (Tensor, Tensor)""",
@@ -84,9 +78,9 @@ def scatter(
     key_cache: Array,
     value_cache: Array,
     slot_mapping: Array,
-    cache_mode: str | None,
+    cache_mode: str | None = "PA_NZ",
 ) -> list[Array]:
-    """Callers leave `cache_mode` at PA_NZ for plain caches too, so the sizes have the last word."""
+    """Callers leave `cache_mode` at PA_NZ for plain caches too, so the sizes decide."""
     expect_one_of("cache_mode", cache_mode, ("PA_NZ", "Norm", None))
     pairs = ((key_cache, key), (value_cache, value))
     return [write(cache, x, slot_mapping, cache_mode == "PA_NZ" and _is_nz(cache, x)) for cache, x in pairs]
@@ -101,16 +95,11 @@ def sequences(cache: Array, table: Array, lengths: Array) -> Array:
     """From [block, token, head, feature] to [batch, head, token, feature]. Unused entries can be anything."""
     expect(table.ndim == 2, f"the block table must have 2 dimensions, but has size {table.shape}")
     (batch, count), size = table.shape, cache.shape[1]
-    expect(
-        lengths.size == 1 or lengths.size >= batch,
-        f"got {lengths.size} lengths for a block table of {batch} rows",
-    )
+    given = lengths.size
+    expect(given == 1 or given >= batch, f"got {given} lengths for a block table of {batch} rows")
     used = jnp.arange(count) * size < lengths.reshape(-1, 1)[:batch]
-    return (
-        cache[_checked_blocks(table, used, cache)]
-        .reshape(batch, count * size, *cache.shape[2:])
-        .swapaxes(1, 2)
-    )
+    blocks = cache[_checked_blocks(table, used, cache)]
+    return blocks.reshape(batch, count * size, *cache.shape[2:]).swapaxes(1, 2)
 
 
 def _read(
@@ -118,15 +107,11 @@ def _read(
 ) -> Array:
     """The sequences, one after another. Rows past their end keep what they hold."""
     expect(cache.ndim == 4 and table.ndim == 2, "the cache must have 4 dimensions and the block table 2")
-    ends = lengths[lengths.size - table.shape[0] :] if cumulative else lengths.cumsum()
-    expect(
-        ends.shape == table.shape[:1],
-        f"got {lengths.size} lengths for a block table of {table.shape[0]} rows",
-    )
-    tokens, is_nz = (
-        attending.packed("the lengths", into.shape[0], ends),
-        _is_nz(cache, into) and into.ndim == 2,
-    )
+    batch = table.shape[0]
+    ends = lengths[lengths.size - batch :] if cumulative else lengths.cumsum()
+    expect(ends.shape == (batch,), f"got {lengths.size} lengths for a block table of {batch} rows")
+    tokens = attending.packed("the lengths", into.shape[0], ends)
+    is_nz = _is_nz(cache, into) and into.ndim == 2
     sequence, real, size = tokens.sequence[0], tokens.is_real[0], cache.shape[2 if is_nz else 1]
     column, at = jnp.divmod(tokens.position[0], size)
     column = column if starts is None else column + starts[sequence] // size
@@ -190,6 +175,5 @@ def load(
 ) -> list[Array]:
     count = context_lens[-1] if cumsum else sum(context_lens)
     key, value = (jnp.zeros((count, *cache.shape[2:]), cache.dtype) for cache in (key_cache, value_cache))
-    return gather(
-        key_cache, value_cache, block_table, jnp.array(context_lens), seq_starts, cumsum, key, value
-    )
+    lengths = jnp.array(context_lens)
+    return gather(key_cache, value_cache, block_table, lengths, seq_starts, cumsum, key, value)

@@ -44,10 +44,8 @@ def block_sparse_attention(
     """The mask is nonzero for the blocks of scores that count."""
     expect_one_of("inner_precise", inner_precise, (0, 1))
     layout = q_input_layout
-    expect(
-        layout == kv_input_layout and layout in ("TND", "BNSD"),
-        "the layouts must both be TND or both be BNSD",
-    )
+    agree = layout == kv_input_layout
+    expect(agree and layout in ("TND", "BNSD"), "the layouts must both be TND or both be BNSD")
     expect(
         len(block_shape) >= 2 and min(block_shape) > 0 and block_shape[1] % 128 == 0,
         "block_shape must be positive, with a multiple of 128 keys",
@@ -58,15 +56,14 @@ def block_sparse_attention(
     )
     q = from_layout("query", query, layout, None)
     k, v = (from_layout("key and value", x, layout, num_key_value_heads) for x in (key, value))
-    queries, keys = (
-        attending.packed(name, x.shape[2], None if n is None else n.cumsum())
-        if layout == "TND"
-        else attending.padded(name, x, n)
-        for name, x, n in (
-            ("actual_seq_lengths", q, actual_seq_lengths),
-            ("actual_seq_lengths_kv", k, actual_seq_lengths_kv),
-        )
-    )
+
+    def tokens(name: str, x: Array, lengths: Array | None) -> attending.Tokens:
+        if layout == "BNSD":
+            return attending.padded(name, x, lengths)
+        return attending.packed(name, x.shape[2], None if lengths is None else lengths.cumsum())
+
+    queries = tokens("actual_seq_lengths", q, actual_seq_lengths)
+    keys = tokens("actual_seq_lengths_kv", k, actual_seq_lengths_kv)
     (rows, columns), shape = block_shape[:2], block_sparse_mask.shape
     expect(
         len(shape) == 4 and shape[:2] == (queries.lengths.size, q.shape[1]),
