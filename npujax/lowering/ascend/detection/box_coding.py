@@ -28,34 +28,23 @@ def _moved(anchors: Array, shift: Array, stretch: Array, margin: int = 0) -> Arr
     return corners(centre(anchors) + shift * size, size * jnp.exp(stretch) - margin)
 
 
-def _statistics(
-    means0: float,
-    means1: float,
-    means2: float,
-    means3: float,
-    stds0: float,
-    stds1: float,
-    stds2: float,
-    stds3: float,
-) -> np.ndarray:
-    return np.array([[means0, means1, means2, means3], [stds0, stds1, stds2, stds3]], np.float32)
+def _statistics(given: dict[str, float]) -> np.ndarray:
+    return np.array([[given[f"{name}{i}"] for i in range(4)] for name in ("means", "stds")], np.float32)
 
 
 @lowering(
-    schema=f"npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, {_STATISTICS}) -> Tensor",
-    forwards=_statistics,
+    schema=f"npu_bounding_box_encode(Tensor anchor_box, Tensor ground_truth_box, {_STATISTICS}) -> Tensor"
 )
 def encode(anchor_box: Array, ground_truth_box: Array, **statistics: float) -> Array:
     """Corners are whole pixels, both inside the box. Ascend's results have float16's precision."""
     expect_boxes(anchor_box=anchor_box, ground_truth_box=ground_truth_box)
-    means, stds = _statistics(**statistics)
+    means, stds = _statistics(statistics)
     return in_half_precision((in_half_precision(_offsets(anchor_box, ground_truth_box, 1)) - means) / stds)
 
 
 @lowering(
     schema=f"""npu_bounding_box_decode(Tensor rois, Tensor deltas, {_STATISTICS}, int[1] max_shape,
-    float wh_ratio_clip) -> Tensor""",
-    forwards=_statistics,
+    float wh_ratio_clip) -> Tensor"""
 )
 def decode(
     rois: Array, deltas: Array, max_shape: tuple[int, ...], wh_ratio_clip: float, **statistics: float
@@ -63,7 +52,7 @@ def decode(
     expect_boxes(rois=rois, deltas=deltas)
     expect(len(max_shape) == 2, f"max_shape must be (height, width), but got {max_shape}")
     expect(wh_ratio_clip > 0, f"wh_ratio_clip must be positive, but got {wh_ratio_clip}")
-    means, stds = _statistics(**statistics)
+    means, stds = _statistics(statistics)
     deltas, limit = deltas * stds + means, abs(math.log(wh_ratio_clip))
     boxes = _moved(rois, deltas[:, :2], jnp.clip(deltas[:, 2:], -limit, limit), 1)
     return jnp.clip(boxes, 0, np.array(max_shape[::-1] * 2, boxes.dtype) - 1)
@@ -96,8 +85,8 @@ def encode_rotated(x: Array, gt_bboxes: Array, weight: Array) -> Array:
 )
 def decode_rotated(x: Array, deltas: Array, weight: Array) -> Array:
     anchors, deltas = _rows(x, deltas, weight)
-    shift, stretch, turn = jnp.split(deltas / weight, (2, 4), -1)
-    angle = jnp.rad2deg(jnp.arctan(_slope(anchors) + turn))
+    shift, stretch, tilt = jnp.split(deltas / weight, (2, 4), -1)
+    angle = jnp.rad2deg(jnp.arctan(_slope(anchors) + tilt))
     return jnp.concatenate([_moved(anchors, shift, stretch), angle], -1).mT
 
 

@@ -46,8 +46,8 @@ def intersection(a: Array, b: Array) -> Array:
 def share(common: Array, first: Array, second: Array, mode: int = 0) -> Array:
     """The common area over the union (mode 0) or over the second box (mode 1). Zero if that is empty."""
     expect_one_of("mode", mode, (0, 1))
-    whole = second if mode else first + second - common
-    return jnp.where(whole > 0, common / jnp.where(whole > 0, whole, 1), 0)
+    total = second if mode else first + second - common
+    return jnp.where(total > 0, common / jnp.where(total > 0, total, 1), 0)
 
 
 def expect_boxes(**tensors: Array) -> None:
@@ -123,7 +123,7 @@ def centred(boxes: Array) -> Array:
     return jnp.concatenate([centre(boxes), extent(boxes), boxes[..., 4:]], -1)
 
 
-def _turned(x: Array, y: Array, angle: Array) -> tuple[Array, Array]:
+def _rotated(x: Array, y: Array, angle: Array) -> tuple[Array, Array]:
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     return x * cos - y * sin, x * sin + y * cos
 
@@ -146,7 +146,7 @@ def rotated_intersection(a: Array, b: Array) -> Array:
     ax, ay, aw, ah, at = jnp.moveaxis(a[..., None], -2, 0)
     bx, by, bw, bh, bt = jnp.moveaxis(b[..., None], -2, 0)
     across, up = np.array([[-0.5, 0.5, 0.5, -0.5], [-0.5, -0.5, 0.5, 0.5]], a.dtype)
-    (cx, cy), (dx, dy) = _turned(ax - bx, ay - by, -bt), _turned(across * aw, up * ah, at - bt)
+    (cx, cy), (dx, dy) = _rotated(ax - bx, ay - by, -bt), _rotated(across * aw, up * ah, at - bt)
     x0, y0, width, height = cx + dx, cy + dy, abs(bw) / 2, abs(bh) / 2
     x1, y1 = jnp.roll(x0, -1, -1), jnp.roll(y0, -1, -1)
     entry, exit_ = jnp.clip(y0, -height, height), jnp.clip(y1, -height, height)

@@ -1,4 +1,4 @@
-"""Sampling a feature map at places that are data: regions of interest, and deformed kernels."""
+"""Sampling a feature map at places that are data: regions of interest, and deformed windows."""
 
 from __future__ import annotations
 
@@ -82,17 +82,13 @@ def roi_align(
     forwards=roi_align,
 )
 def roi_align_backward(
-    x: Array,
-    xdiff_shape: Ints,
-    pooled_width: int,
-    pooled_height: int,
-    roi_end_mode: int | None,
-    **arguments: Any,
+    x: Array, xdiff_shape: Ints, pooled_width: int, pooled_height: int, **arguments: Any
 ) -> Array:
     """Ascend's own ROIAlign module swaps the two sizes, so either order passes. No mode means mode 1."""
     expect(x.ndim == 4, f"the gradient must have shape (K, C, H, W), but got {x.shape}")
     expect_one_of("the pooled size", (pooled_height, pooled_width), (x.shape[2:], x.shape[:1:-1]))
-    arguments["roi_end_mode"] = 1 if roi_end_mode is None else roi_end_mode
+    if arguments["roi_end_mode"] is None:
+        arguments["roi_end_mode"] = 1
     forward = partial(roi_align, pooled_height=x.shape[2], pooled_width=x.shape[3], **arguments)
     return _pulled_back(forward, x, jnp.zeros(xdiff_shape, x.dtype))[0]
 

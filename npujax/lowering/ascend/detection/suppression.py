@@ -115,7 +115,7 @@ def batch_nms(
 def rotated_nms(
     x: Array, scores: Array, iou_threshold: Array, scores_threshold: Array, max_output_size: int, mode: int
 ) -> tuple[Array, Array]:
-    """Angles are in degrees. Mode 1 takes corners in place of centre and size, and turns the other way."""
+    """Angles are in degrees. Mode 1 takes corners in place of centre and size, and rotates the other way."""
     expect(x.ndim == 2 and x.shape[1] == 5, f"boxes must have shape (N, 5), but got {x.shape}")
     expect_one_of("mode", mode, (0, 1))
     boxes = overlaps.from_degrees(overlaps.centred(x).at[:, 4].multiply(-1) if mode else x)

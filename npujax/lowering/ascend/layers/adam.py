@@ -25,7 +25,7 @@ def _moments(var: Array, m: Array, v: Array, grad: Array, beta1: Array, beta2: A
     schema=f"""npu_apply_adam.out(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2,
     Scalar epsilon, Tensor grad, bool? use_locking, bool? use_nesterov, {_STATE}""",
     runtime=(*_POWERS, *_RATES),
-    ignores={"use_locking": "only guards against concurrent updates"},
+    ignores={"use_locking": "only prevents concurrent updates"},
 )
 def adam(
     beta1_power: Array,

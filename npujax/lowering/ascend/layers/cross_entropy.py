@@ -57,10 +57,9 @@ def _product(a: Array, b: Array) -> Array:
 
 def _expect_projection(input: Array, weight: Array, target: Array, dtypes: Dtypes) -> None:
     expect(dtypes["input"] == dtypes["weight"], "input and weight must have one dtype")
+    multipliable = input.ndim == weight.ndim == 2 and input.shape[1] == weight.shape[1]
     expect(
-        input.ndim == weight.ndim == 2
-        and input.shape[1] == weight.shape[1]
-        and target.shape == input.shape[:1],
+        multipliable and target.shape == input.shape[:1],
         f"expected shapes (N, H), (V, H) and (N,), but got {input.shape}, {weight.shape}, {target.shape}",
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,26 +90,23 @@ def rms_norm_quant(
 @lowering(
     schema=f"""npu_add_rms_norm_quant({_RESIDUAL}, Tensor scales1, Tensor? zero_points1, Tensor? beta=None,
     Tensor? scales2=None, Tensor? zero_points2=None, *, int axis=-1, float epsilon=1e-06, bool div_mode=True,
-    int? dst_type=None) -> (Tensor, Tensor, Tensor)"""
+    int? dst_type=None) -> (Tensor, Tensor, Tensor)""",
+    forwards=add_rms_norm,
 )
 def add_rms_norm_quant(
-    x1: Array,
-    x2: Array,
-    gamma: Array,
     scales1: Array,
     zero_points1: Array | None,
     beta: Array | None,
     scales2: Array | None,
     zero_points2: Array | None,
     axis: int,
-    epsilon: float,
     div_mode: bool,
     dst_type: int | None,
-    dtypes: Dtypes,
+    **arguments: Any,
 ) -> tuple[Array, Array, Array]:
     expect_one_of("axis", axis, (-1,))
     target = dtype_named("dst_type", dst_type, ("int8",))
-    y, _, x = add_rms_norm(x1, x2, gamma, epsilon, dtypes)
+    y, _, x = add_rms_norm(**arguments)
     y = affine(y, None, beta)
     first = quantise(y, scales1, zero_points1, target, divide=div_mode)
     if scales2 is None:
@@ -121,18 +119,15 @@ def add_rms_norm_quant(
     Tensor? beta=None, float epsilon=1e-6, bool[]? output_mask=None, int? y_dtype=None)
     -> (Tensor, Tensor, Tensor, Tensor, Tensor)""",
     wide=(3, 4),
+    forwards=add_rms_norm,
 )
 def add_rms_norm_dynamic_quant(
-    x1: Array,
-    x2: Array,
-    gamma: Array,
     smooth_scale1: Array | None,
     smooth_scale2: Array | None,
     beta: Array | None,
-    epsilon: float,
     output_mask: tuple[bool, ...] | None,
     y_dtype: int | None,
-    dtypes: Dtypes,
+    **arguments: Any,
 ) -> tuple[Array, ...]:
     """A result that is masked out is a single zero."""
     mask = output_mask or (True, smooth_scale1 is not None and smooth_scale2 is not None)
@@ -140,7 +135,7 @@ def add_rms_norm_dynamic_quant(
         len(mask) == 2 and any(mask), f"output_mask must select one or both of two results, but got {mask}"
     )
     target = dtype_named("y_dtype", y_dtype, ("int8", "int4"))
-    y, _, x = add_rms_norm(x1, x2, gamma, epsilon, dtypes)
+    y, _, x = add_rms_norm(**arguments)
     y = affine(y, None, beta)
 
     def branch(smooth: Array | None, wanted: bool) -> list[Array]:
@@ -183,26 +178,21 @@ def deep_norm(
     float? swish_scale=1.0) -> (Tensor, Tensor, Tensor)""",
     grad=(0,),
 )
+@lowering(
+    schema="""npu_group_norm_silu(Tensor input, Tensor? weight, Tensor? bias, int group, float eps=0.00001)
+    -> (Tensor, Tensor, Tensor)""",
+    renames={"group": "num_groups"},
+)
 def group_norm_swish(
     input: Array,
     num_groups: int,
     weight: Array | None,
     bias: Array | None,
     eps: float | None,
-    swish_scale: float | None,
+    swish_scale: float | None = None,
 ) -> tuple[Array, Array, Array]:
     expect(input.ndim >= 2, f"input must have at least 2 dimensions, but got {input.shape}")
     batch, channels, *rest = input.shape
     eps = 1e-5 if eps is None else eps
     y, mean, rstd = normalise_groups(input, weight, bias, batch, channels, math.prod(rest), num_groups, eps)
     return y * jax.nn.sigmoid(y if swish_scale is None else swish_scale * y), mean, rstd
-
-
-@lowering(
-    schema="""npu_group_norm_silu(Tensor input, Tensor? weight, Tensor? bias, int group, float eps=0.00001)
-    -> (Tensor, Tensor, Tensor)"""
-)
-def group_norm_silu(
-    input: Array, weight: Array | None, bias: Array | None, group: int, eps: float
-) -> tuple[Array, Array, Array]:
-    return group_norm_swish(input, group, weight, bias, eps, None)

@@ -11,6 +11,7 @@ from jax import Array
 from npujax.lowering.ascend.moe.groups import COUNTS, group_ends, per_row
 from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
 from npujax.lowering.aten import activations
+from npujax.lowering.aten.norms import affine
 from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.registry import lowering
 
@@ -91,8 +92,7 @@ def swiglu_quant(
     rows = math.prod(leading)
     y = swiglu_of(x.reshape(rows, x.shape[-1]), activate_left)
     ends = None if group_index is None else group_ends(group_index, group_list_type, rows)
-    smooth = _spread(smooth_scales, ends, rows)
-    y = y if smooth is None else y * smooth
+    y = affine(y, _spread(smooth_scales, ends, rows))
     if quant_mode == _DYNAMIC:
         y, scale = quantise_rows(y, target)
     else:
@@ -130,16 +130,15 @@ def dequant_swiglu_quant(
     expect(bias is None or group_index is None, "bias cannot go with group_index")
     target, rows = dtype_named("dst_type", dst_type, ("int8",)), len(x)
     ends = None if group_index is None else group_ends(group_index, COUNTS, rows)
-    y = (x if bias is None else x + bias).astype(jnp.float32)
     by_channel, smooth = _spread(weight_scale, ends, rows), _spread(quant_scale, ends, rows)
-    y = y if by_channel is None else y * by_channel
+    y = affine(affine(x, None, bias).astype(jnp.float32), by_channel)
     y = y if activation_scale is None else y * activation_scale.reshape(rows, 1)
     if swiglu_mode:
         halves = _halves(y, interleaved=swiglu_mode == 1, swapped=swiglu_mode == 2 and not activate_left)
         y = _clipped(*halves, glu_alpha, clamp_limit, glu_bias)
     else:
         y = swiglu_of(y, activate_left)
-    y = y if smooth is None else y * smooth
+    y = affine(y, smooth)
     if quant_mode == _DYNAMIC:
         return quantise_rows(y, target)
     return quantise(y, jnp.ones(()), _spread(quant_offset, ends, rows), target), jnp.zeros(rows, y.dtype)

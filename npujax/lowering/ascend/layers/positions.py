@@ -12,17 +12,16 @@ from npujax.lowering.registry import lowering
 
 
 def _rotate(x: Array, cos: Array, sin: Array, mode: str) -> Array:
-    """Turns as many leading features as there are angles. `mode` says which features form pairs."""
+    """Rotates as many leading features as there are angles. `mode` says which features form pairs."""
     width = cos.shape[-1]
     expect(cos.shape == sin.shape, f"cos {cos.shape} and sin {sin.shape} must have one shape")
     blocks = {"half": 1, "quarter": 2, "interleave": width // 2}[mode]
-    expect(
-        0 < width <= x.shape[-1] and width % (2 * blocks) == 0, f"cannot turn {width} features of {x.shape}"
-    )
+    fits = 0 < width <= x.shape[-1] and width % (2 * blocks) == 0
+    expect(fits, f"cannot rotate {width} features of {x.shape}")
     head = x[..., :width]
     first, second = jnp.split(head.reshape(*x.shape[:-1], blocks, width // blocks), 2, -1)
-    turned = jnp.concatenate([-second, first], -1).reshape(head.shape)
-    return jnp.concatenate([head * cos + turned * sin, x[..., width:]], -1)
+    rotated = jnp.concatenate([-second, first], -1).reshape(head.shape)
+    return jnp.concatenate([head * cos + rotated * sin, x[..., width:]], -1)
 
 
 @lowering(
@@ -53,8 +52,8 @@ def _axis_of_each_angle(sections: tuple[int, ...], interleaved: bool) -> np.ndar
     if not interleaved:
         return np.repeat(np.arange(len(sections)), sections)
     expect(len(sections) == 3, "cache_mode interleave needs three sections")
-    turn, axis = np.divmod(np.arange(sum(sections)), 3)
-    return np.where(turn < np.take(sections, axis), axis, 0)
+    cycle, axis = np.divmod(np.arange(sum(sections)), 3)
+    return np.where(cycle < np.take(sections, axis), axis, 0)
 
 
 @lowering(
@@ -84,16 +83,12 @@ def mrope(
         axes = np.tile(_axis_of_each_angle(mrope_section, cache_mode == "interleave"), 2)
         angles = jnp.take_along_axis(angles, axes[None, None], 0)[0]
     expect(angles.ndim == 2, f"without mrope_section, positions must be a vector, but got {positions.shape}")
-    cos, sin = (
-        jnp.tile(half, 2) if mode == "half" else half.repeat(2, -1)
-        for half in jnp.split(angles[:, None], 2, -1)
-    )
+    halves = jnp.split(angles[:, None], 2, -1)
+    cos, sin = (jnp.tile(half, 2) if mode == "half" else half.repeat(2, -1) for half in halves)
 
     def embed(x: Array) -> Array:
-        expect(
-            head_size > 0 and x.ndim > 1 and len(x) == len(angles),
-            f"{x.shape} must have a row for each position",
-        )
+        has_rows = x.ndim > 1 and len(x) == len(angles)
+        expect(head_size > 0 and has_rows, f"{x.shape} must have a row for each position")
         heads = x.reshape(len(x), np.prod(x.shape[1:]) // head_size, head_size)
         return _rotate(heads, cos, sin, mode).reshape(x.shape)
 

@@ -95,12 +95,12 @@ def rotary_mul(x: Array, r1: Array, r2: Array, rotary_mode: str, rotate: Array |
     )
     first, second = _halves(x, -1)
     if rotate is not None:
-        turned = x @ rotate
+        rotated = x @ rotate
     elif rotary_mode == "half":
-        turned = jnp.concatenate([-second, first], -1)
+        rotated = jnp.concatenate([-second, first], -1)
     else:
-        turned = jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
-    result = x * r1 + turned * r2
+        rotated = jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+    result = x * r1 + rotated * r2
     expect(
         result.shape == x.shape, f"r1 {r1.shape} and r2 {r2.shape} must broadcast to the input's {x.shape}"
     )
@@ -111,7 +111,5 @@ def rotary_mul(x: Array, r1: Array, r2: Array, rotary_mode: str, rotate: Array |
 def rotary_mul_backward(
     grad: Array, x: Array, r1: Array, r2: Array, rotary_mode: str, dtypes: Dtypes
 ) -> list[Typed]:
-    gradients = jax.vjp(
-        lambda *primals: rotary_mul(primals[0], primals[1], primals[2], rotary_mode), x, r1, r2
-    )[1](grad)
+    gradients = jax.vjp(lambda x, r1, r2: rotary_mul(x, r1, r2, rotary_mode), x, r1, r2)[1](grad)
     return [Typed(gradient, dtypes[name]) for gradient, name in zip(gradients, ("self", "r1", "r2"))]

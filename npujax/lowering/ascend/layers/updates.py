@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,15 +11,13 @@ from jax import Array
 from npujax.lowering.ascend.quantisation.integers import quantise
 from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import in_bounds
-from npujax.lowering.registry import lowering
+from npujax.lowering.registry import F, lowering
 from npujax.precision import Precision
 
 
-def _with_in_place(name: str, parameters: str) -> dict[str, Any]:
-    return {
-        "schema": f"{name}(Tensor self, {parameters}) -> Tensor",
-        "forms": (f"{name}_(Tensor(a!) self, {parameters}) -> Tensor(a!)",),
-    }
+def _with_in_place(name: str, parameters: str, **options: Any) -> Callable[[F], F]:
+    in_place = f"{name}_(Tensor(a!) self, {parameters}) -> Tensor(a!)"
+    return lowering(schema=f"{name}(Tensor self, {parameters}) -> Tensor", forms=(in_place,), **options)
 
 
 @lowering(schema="npu_gather_sparse_index(Tensor input, Tensor index) -> Tensor", grad=True)
@@ -27,22 +26,17 @@ def gather_sparse_index(input: Array, index: Array) -> Array:
     return input[in_bounds(index, len(input), 0)]
 
 
-@lowering(
-    **_with_in_place("npu_scatter_nd_update", "Tensor indices, Tensor updates"), precision=Precision.EXACT
-)
+@_with_in_place("npu_scatter_nd_update", "Tensor indices, Tensor updates", precision=Precision.EXACT)
 def scatter_nd_update(x: Array, indices: Array, updates: Array) -> Array:
     expect(indices.ndim and indices.shape[-1] <= x.ndim, f"indices {indices.shape} do not fit {x.shape}")
     shape = indices.shape[:-1] + x.shape[indices.shape[-1] :]
     expect(updates.dtype == x.dtype, f"updates must be {x.dtype}, but got {updates.dtype}")
-    where = tuple(
-        in_bounds(index, x.shape[dim], dim) for dim, index in enumerate(jnp.unstack(indices, axis=-1))
-    )
+    columns = jnp.unstack(indices, axis=-1)
+    where = tuple(in_bounds(index, x.shape[dim], dim) for dim, index in enumerate(columns))
     return x.at[where].set(updates.reshape(shape))
 
 
-@lowering(
-    **_with_in_place("scatter_update", "Tensor indices, Tensor updates, int axis"), precision=Precision.EXACT
-)
+@_with_in_place("scatter_update", "Tensor indices, Tensor updates, int axis", precision=Precision.EXACT)
 def scatter_update(x: Array, indices: Array, updates: Array, axis: int) -> Array:
     """Each item of `updates` goes to an offset along `axis`. An index is that, or (item of x, offset)."""
     expect(x.ndim == updates.ndim and 0 < abs(axis) < x.ndim, f"cannot update axis {axis} of {x.shape}")
@@ -58,12 +52,10 @@ def scatter_update(x: Array, indices: Array, updates: Array, axis: int) -> Array
     return jnp.moveaxis(x.at[in_bounds(items, len(x), 0)[:, None], along].set(updates), 1, axis)
 
 
-@lowering(
-    **_with_in_place(
-        "npu_quant_scatter",
-        """Tensor indices, Tensor updates, Tensor quant_scales, Tensor? quant_zero_points=None, int axis=-2,
-        int quant_axis=-1, str reduce='update', int? dst_type=None, str? round_mode='rint'""",
-    )
+@_with_in_place(
+    "npu_quant_scatter",
+    """Tensor indices, Tensor updates, Tensor quant_scales, Tensor? quant_zero_points=None, int axis=-2,
+    int quant_axis=-1, str reduce='update', int? dst_type=None, str? round_mode='rint'""",
 )
 def quant_scatter(
     x: Array,

@@ -49,11 +49,9 @@ def gating_top_k_softmax_v2(
     expect_one_of("renorm", renorm or 0, (0, 1))
     scores = x if renorm else jax.nn.softmax(x)
     weights, experts = _top(scores, k)
-    return (
-        jax.nn.softmax(weights) if renorm else weights,
-        _unless_finished(experts, finished, x),
-        scores if output_softmax and not renorm else jnp.zeros(0, x.dtype),
-    )
+    weights = jax.nn.softmax(weights) if renorm else weights
+    probabilities = scores if output_softmax and not renorm else jnp.zeros(0, x.dtype)
+    return weights, _unless_finished(experts, finished, x), probabilities
 
 
 def _within_best_groups(scores: Array, count: int, kept: int, leaders: int) -> Array:
@@ -88,12 +86,9 @@ def gating_top_k(
     eps: float,
 ) -> tuple[Array, Array, Array]:
     """The bias steers the choice, and stays out of the weights."""
-    for name, value in (
-        ("group_select_mode", group_select_mode),
-        ("renorm", renorm),
-        ("norm_type", norm_type),
-    ):
-        expect_one_of(name, value, (0, 1))
+    expect_one_of("group_select_mode", group_select_mode, (0, 1))
+    expect_one_of("renorm", renorm, (0, 1))
+    expect_one_of("norm_type", norm_type, (0, 1))
     expect(x.ndim == 2, f"x must be a matrix, but got {x.shape}")
     expect(
         bias is None or bias.shape == x.shape[1:],

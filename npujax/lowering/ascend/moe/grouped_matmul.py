@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from enum import Enum
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from npujax.lowering.ascend.layers.gated import swiglu_of
 from npujax.lowering.ascend.moe.groups import CUMULATIVE, depth_by_group, group_ends, per_row, rows_by_group
 from npujax.lowering.ascend.quantisation import integers
 from npujax.lowering.ascend.quantisation.quantised_matmul import OUTPUTS
+from npujax.lowering.aten.norms import affine
 from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import require
 from npujax.lowering.registry import Dtypes, Typed, lowering
@@ -93,12 +94,11 @@ def _multiply(x: Array, experts: Experts, ends: Array | None, row_scale: Array |
             expect(experts.antiquant_scale is not None, "an integer weight needs antiquant_scale")
             tables = jax.tree.map(by_depth, (experts.antiquant_scale, experts.antiquant_offset))
             weight = integers.dequantise(weight, *tables)
-        y = times(x, weight) if row_scale is None else times(x, weight) * row_scale
-        return y if bias is None else y + bias
+        return affine(times(x, weight), row_scale, bias)
     expect(x.dtype == weight.dtype == jnp.int8, f"cannot multiply {x.dtype} by {weight.dtype}")
     if scale is None:
         expect(row_scale is None, "a scale for each token needs one for the weight")
-        return times(x, weight) if bias is None else times(x, weight) + bias
+        return affine(times(x, weight), None, bias)
     if not mixed and scale.ndim < weight.ndim:
         return integers.rescale(times(x, weight), by_row(scale), row_scale, bias)
     # The cube takes an int8 x as two int4 halves, which add up to x - 8. The caller's bias makes up for that.
@@ -123,26 +123,13 @@ def _schema(overload: str, group_list: str, rest: str) -> str:
 
 
 _SCALES = ("scale", "per_token_scale", "antiquant_scale", "antiquant_offset")
+_OPTIONS: dict[str, Any] = {"precision": Precision.MATMUL, "grad": True, "keep": _SCALES}
+_TUNING_AND_DTYPES = """int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None,
+    int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None"""
 
 
-@lowering(
-    schema=_schema(".List", "int[]", "int? output_dtype=None"),
-    precision=Precision.MATMUL,
-    grad=True,
-    keep=_SCALES,
-)
-@lowering(
-    schema=_schema(
-        "",
-        "Tensor",
-        """int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None,
-        int? scale_dtype=None, int? per_token_scale_dtype=None""",
-    ),
-    precision=Precision.MATMUL,
-    grad=True,
-    keep=_SCALES,
-    ignores=_TUNING,
-)
+@lowering(schema=_schema(".List", "int[]", "int? output_dtype=None"), **_OPTIONS)
+@lowering(schema=_schema("", "Tensor", _TUNING_AND_DTYPES), ignores=_TUNING, **_OPTIONS)
 def grouped_matmul(
     x: Arrays,
     weight: Arrays,
@@ -178,9 +165,8 @@ def grouped_matmul(
         y = _ACTIVATIONS[act_type or 0](_multiply(rows, right, ends, row_scale))
         if target != "int8" or right.scale is None:
             return y
-        return integers.rounded_to(
-            y, target, right.scale if ends is None else per_row(right.scale, ends, len(y))
-        )
+        scales = right.scale if ends is None else per_row(right.scale, ends, len(y))
+        return integers.rounded_to(y, target, scales)
 
     def ends_within(rows: int) -> Array:
         expect(group_list is not None, "group_list is needed to split x")
@@ -199,9 +185,8 @@ def grouped_matmul(
     elif len(x) == len(weight) and weight[0].ndim == 2:
         if group_list is not None:
             lengths = np.cumsum([len(rows) for rows in x])
-            require(
-                ends_within(lengths[-1]) == lengths, RuntimeError, "group_list does not match the rows of x"
-            )
+            matches = ends_within(lengths[-1]) == lengths
+            require(matches, RuntimeError, "group_list does not match the rows of x")
         results = [run(rows, right, None, s) for rows, right, s in zip(x, experts, row_scales)]
         results = [jnp.concatenate(results)] if joined else results
     elif joined:
@@ -233,9 +218,8 @@ def grouped_matmul_add(
 ) -> Array:
     """Accumulates the experts' weight gradients."""
     expect(x.ndim == weight.ndim == 2 and len(x) == len(weight), f"x {x.shape} does not match {weight.shape}")
-    return self + depth_by_group(x, weight, group_ends(group_list, group_list_type, len(x))).reshape(
-        self.shape
-    )
+    ends = group_ends(group_list, group_list_type, len(x))
+    return self + depth_by_group(x, weight, ends).reshape(self.shape)
 
 
 @lowering(
@@ -288,6 +272,5 @@ def grouped_matmul_swiglu_quant_v2(
     experts = _stacked([Experts(_untiled(w, formats), *rest) for w, *rest in zip(weight, assists, scales)])
     ends = group_ends(group_list, group_list_type, len(x))
     y = swiglu_of(_multiply(x, experts, ends, x_scale))
-    return integers.quantise_rows(
-        y if smooth_scale is None else y * per_row(smooth_scale, ends, len(x)), target
-    )
+    smoothed = y if smooth_scale is None else y * per_row(smooth_scale, ends, len(x))
+    return integers.quantise_rows(smoothed, target)

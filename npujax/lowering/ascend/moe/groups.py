@@ -44,10 +44,7 @@ def per_row(table: Array, ends: Array, rows: int) -> Array:
 
 
 def _over_tiles(
-    ends: Array,
-    operands: tuple[Array, ...],
-    start: Callable[[int], Array],
-    step: Callable[..., Array],
+    ends: Array, operands: tuple[Array, ...], start: Callable[[int], Array], step: Callable[..., Array]
 ) -> Array:
     """Fold `step(result, group, first row, *tiles)` over tiles of rows that each lie in one group.
 

@@ -125,13 +125,11 @@ def _route(x: Array, expert_idx: Array, active: range, limit: int, capacity: int
     slot = jnp.where(kept, slot, -1).astype(jnp.int32)
 
     def by_slot(values: Array) -> Array:
-        return (
-            jnp.full(total, -1, values.dtype).at[slot].set(values, mode="drop", wrap_negative_indices=False)
-        )
+        empty = jnp.full(total, -1, values.dtype)
+        return empty.at[slot].set(values, mode="drop", wrap_negative_indices=False)
 
-    return Routing(
-        order, jnp.zeros_like(slot).at[order].set(slot), by_slot(order // k), by_slot(expert), counts
-    )
+    by_choice = jnp.zeros_like(slot).at[order].set(slot)
+    return Routing(order, by_choice, by_slot(order // k), by_slot(expert), counts)
 
 
 def _expand(
@@ -201,12 +199,8 @@ def init_routing_v2(
         counts = _rows(jnp.stack([jnp.arange(active.start, active.stop), counts], 1), busy)
     elif expert_tokens_num_type == 0 and not drop_pad_mode:
         counts = counts.cumsum()
-    return (
-        _by_expert(rows, len(active), capacity),
-        routing.order if row_idx_type else routing.slots,
-        counts,
-        scales,
-    )
+    row_idx = routing.order if row_idx_type else routing.slots
+    return _by_expert(rows, len(active), capacity), row_idx, counts, scales
 
 
 @lowering(
@@ -269,9 +263,8 @@ def re_routing(
         tokens.ndim == counts.ndim == 2,
         f"tokens {tokens.shape} and the counts {counts.shape} must be matrices",
     )
-    require(
-        counts.sum() == total, RuntimeError, f"the counts add up to {{}}, not to {total} tokens", counts.sum()
-    )
+    counted = counts.sum()
+    require(counted == total, RuntimeError, f"the counts add up to {{}}, not to {total} tokens", counted)
     order = _order(jnp.searchsorted(counts.cumsum(), jnp.arange(total), side="right") % counts.shape[1])
     scales = jnp.zeros(total, jnp.float32) if per_token_scales is None else _rows(per_token_scales, order)
     return _rows(tokens, order), scales, order, counts.sum(0, dtype=counts.dtype)

@@ -101,9 +101,8 @@ def _smoothed(input: Array, smooth_scales: Array | None, group_index: Array | No
     if group_index is None:
         return input * smooth_scales
     rows = math.prod(input.shape[:-1])
-    return input * per_row(smooth_scales, group_ends(group_index, CUMULATIVE, rows), rows).reshape(
-        input.shape
-    )
+    scales = per_row(smooth_scales, group_ends(group_index, CUMULATIVE, rows), rows)
+    return input * scales.reshape(input.shape)
 
 
 @lowering(schema=f"npu_dynamic_quant{_DYNAMIC} -> (Tensor, Tensor)", wide=(1,), forwards=_smoothed)

@@ -12,7 +12,7 @@ from npujax.config.dtype_codes import NAMES
 from npujax.lowering.aten.arithmetic import quotient
 from npujax.lowering.by_name import expect, expect_one_of, unsupported
 
-_PER_WORD = 8
+_PER_INT32 = 8
 _SHIFTS = np.arange(0, 32, 4, dtype=np.int32)
 _FP19 = np.uint32(0xFFFFE000)
 _OFFSET_BIT, _SIGNED_BIT = 37, 46
@@ -31,14 +31,14 @@ def dtype_named(parameter: str, code: int | np.dtype | None, allowed: Sequence[s
 
 def pack_int4(x: Array) -> Array:
     """Eight neighbours along the last axis become one int32, the first in its lowest bits."""
-    expect(x.ndim and x.shape[-1] % _PER_WORD == 0, f"int4 needs a last axis divisible by 8, not {x.shape}")
-    nibbles = x.astype(jnp.int32).reshape(*x.shape[:-1], x.shape[-1] // _PER_WORD, _PER_WORD) & 0xF
+    expect(x.ndim and x.shape[-1] % _PER_INT32 == 0, f"int4 needs a last axis divisible by 8, not {x.shape}")
+    nibbles = x.astype(jnp.int32).reshape(*x.shape[:-1], x.shape[-1] // _PER_INT32, _PER_INT32) & 0xF
     return (nibbles << _SHIFTS).sum(-1, dtype=jnp.int32)
 
 
 def unpack_int4(x: Array) -> Array:
     nibbles = x[..., None] << (28 - _SHIFTS) >> 28
-    return nibbles.astype(jnp.int8).reshape(*x.shape[:-1], x.shape[-1] * _PER_WORD)
+    return nibbles.astype(jnp.int8).reshape(*x.shape[:-1], x.shape[-1] * _PER_INT32)
 
 
 def activations(x: Array) -> Array:
@@ -47,7 +47,7 @@ def activations(x: Array) -> Array:
 
 
 def weights(weight: Array, depth: int) -> Array:
-    """A right factor as (..., depth, n). Packed int4 that was transposed has its words along the depth."""
+    """A right factor as (..., depth, n). Packed int4 that was transposed has its int32s along the depth."""
     expect(weight.ndim >= 2, f"a weight must have at least 2 dimensions, but got {weight.shape}")
     if weight.dtype == jnp.int32:
         weight = unpack_int4(weight) if weight.shape[-2] == depth else unpack_int4(weight.mT).mT
@@ -85,10 +85,10 @@ def pack_scale(scale: Array, offset: Array | None = None, *, nearest: bool = Fal
     """As the cube's output stage reads them: the top 19 bits of the scale, and a 9-bit offset."""
     if nearest:
         scale = lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=10)
-    word = (lax.bitcast_convert_type(scale, jnp.uint32) & _FP19).astype(jnp.int64) | 1 << _SIGNED_BIT
+    packed = (lax.bitcast_convert_type(scale, jnp.uint32) & _FP19).astype(jnp.int64) | 1 << _SIGNED_BIT
     if offset is None:
-        return word
-    return word | (jnp.clip(jnp.round(offset), -256, 255).astype(jnp.int64) & 0x1FF) << _OFFSET_BIT
+        return packed
+    return packed | (jnp.clip(jnp.round(offset), -256, 255).astype(jnp.int64) & 0x1FF) << _OFFSET_BIT
 
 
 def is_packed(scale: Array) -> bool:

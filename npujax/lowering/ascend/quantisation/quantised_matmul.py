@@ -127,7 +127,6 @@ def transpose_batchmatmul(
     expect(parts > 0 and batch % parts == 0, f"batch_split_factor {parts} must divide the batch, {batch}")
     if scale is not None:
         expect(parts == 1, "scale needs a batch_split_factor of 1")
-        return integers.rounded_to(
-            y.reshape(rows, 1, batch * columns) * integers.scale_of(scale), "int8", scale
-        )
+        scaled = y.reshape(rows, 1, batch * columns) * integers.scale_of(scale)
+        return integers.rounded_to(scaled, "int8", scale)
     return y if parts == 1 else y.reshape(rows, parts, batch // parts * columns).swapaxes(0, 1)
