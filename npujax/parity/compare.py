@@ -41,9 +41,8 @@ def program_of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, grad:
 
 
 def examine(program: Program, chips: str | Iterable[str] | None) -> Report:
-    names = (
-        [settings.current().chip.name] if chips is None else [chips] if isinstance(chips, str) else [*chips]
-    )
+    chips = settings.current().chip.name if chips is None else chips
+    names = [chips] if isinstance(chips, str) else [*chips]
     if not names:
         raise ValueError("chips is empty: name at least one, or pass None for the current chip")
     for name in names:

@@ -99,8 +99,12 @@ class Run:
     remedy: Remedy | None = None
 
 
+def finding_at(kind: str, row: Row | None, detail: str = "") -> Finding:
+    return Finding(kind, row, row.site.module if row else "", detail)
+
+
 def blame(row: Row, detail: str = "") -> Finding:
-    return Finding(row.status, row, row.site.module, detail)
+    return finding_at(row.status, row, detail)
 
 
 def first_fault(rows: list[Row]) -> Finding | None:

@@ -39,9 +39,8 @@ class Progress:
             f"npujax compare: {text.count(row.index + 1, 'op')} in {now - self._start:.0f} s, "
             f"{text.count(self._faults, 'fault')}, at {row.site.module or text.place(row.site)}"
         )
-        self._write(
-            f"\x1b[K{line[: shutil.get_terminal_size().columns - 1]}\r" if self._redraws else f"{line}\n"
-        )
+        width = shutil.get_terminal_size().columns - 1
+        self._write(f"\x1b[K{line[:width]}\r" if self._redraws else f"{line}\n")
 
     def close(self) -> None:
         self._write("\x1b[K" * self._redraws)

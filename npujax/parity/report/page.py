@@ -59,13 +59,17 @@ for (const th of document.querySelectorAll("th")) th.addEventListener("click", (
 });
 """
 _MEASURES = ("cosine", "max abs", "max rel", "≤ 1/1000", "≤ 5/1000", "ULPs")
+_OP_HEADS = (
+    *("#", "op", "status", "module", "line", "own error", "accumulated", "peak", "headroom", *_MEASURES),
+    *("cosine so far", "flushed to 0", "precision", "reference", "inputs", "outputs", "source"),
+)
 
 
 def _text(content: str) -> str:
     return escape(text.printable(content))
 
 
-def _word(content: str, tip: str = "") -> str:
+def _cell(content: str, tip: str = "") -> str:
     return f'<td title="{_text(tip)}">{_text(content)}</td>' if tip else f"<td>{_text(content)}</td>"
 
 
@@ -90,51 +94,29 @@ def _table(title: str, heads: Sequence[str], rows: Iterable[str], *, opened: boo
 
 
 def _op(row: Row) -> str:
-    site = row.site
+    site, accumulated = row.site, row.accumulated
     cells = [
-        *(_number(row.index, "d"), _word(text.op_name(row)), _word(row.status), _word(site.module)),
-        _word(text.place(site), site.file),
-        *(_number(row.own.error, ".1e"), _number(row.accumulated.l2, ".1e")),
-        *(
-            _number(row.peak),
-            _number(row.headroom),
-            *_measures(row.own),
-            _number(row.accumulated.cosine, ".6f"),
-        ),
-        *(_number(row.underflowed, "d"), _word(row.precision), _word(row.reference)),
-        *(_word(", ".join(row.inputs)), _word(", ".join(row.outputs)), _word(site.source)),
+        *(_number(row.index, "d"), _cell(text.op_name(row)), _cell(row.status), _cell(site.module)),
+        *(_cell(text.place(site), site.file), _number(row.own.error, ".1e"), _number(accumulated.l2, ".1e")),
+        *(_number(row.peak), _number(row.headroom), *_measures(row.own), _number(accumulated.cosine, ".6f")),
+        *(_number(row.underflowed, "d"), _cell(row.precision), _cell(row.reference)),
+        *(_cell(", ".join(row.inputs)), _cell(", ".join(row.outputs)), _cell(site.source)),
     ]
     return f'<tr class="{"fault" if row.status in FAULTS else row.status}">{"".join(cells)}</tr>'
 
 
 def _ops(run: Run) -> str:
-    heads: tuple[str, ...] = (
-        "#",
-        "op",
-        "status",
-        "module",
-        "line",
-        "own error",
-        "accumulated",
-        "peak",
-        "headroom",
-        *_MEASURES,
-    )
-    heads += ("cosine so far", "flushed to 0", "precision", "reference", "inputs", "outputs", "source")
     part = f" (the worst {MAX_ROWS:,}; the JSON has all)" * (len(run.ops) > MAX_ROWS)
     title = f"{text.count(len(run.ops), 'op')}, worst first{part}"
-    return _table(title, heads, map(_op, text.ranked(run)[:MAX_ROWS]), opened=True) if run.ops else ""
+    return _table(title, _OP_HEADS, map(_op, text.ranked(run)[:MAX_ROWS]), opened=True) if run.ops else ""
 
 
 def _checks(title: str, checks: list[Check]) -> str:
     def line(i: int, c: Check) -> str:
-        graph = (
-            []
-            if c.limit is None
-            else [_number(c.graph.l2 if c.graph else None, ".1e"), _number(c.limit, ".1e")]
-        )
-        cells = [_number(i, "d"), _word(c.name), _number(c.eager.l2, ".1e"), *graph, *_measures(c.eager)]
-        return f"<tr>{''.join(cells)}</tr>"
+        cells = [_number(i, "d"), _cell(c.name), _number(c.eager.l2, ".1e")]
+        if c.limit is not None:
+            cells += [_number(c.graph.l2 if c.graph else None, ".1e"), _number(c.limit, ".1e")]
+        return f"<tr>{''.join(cells + _measures(c.eager))}</tr>"
 
     if not checks:
         return ""

@@ -95,6 +95,5 @@ def figures(run: Run) -> str:
         f'<line class="ceiling" x1="{LEFT}" x2="{WIDTH - RIGHT}" y1="{y}" y2="{y}"/>'
         f'<text x="{LEFT + 6}" y="{y - 5}">fp16 ends at 65,504</text>'
     )
-    return _figure(run, "Largest magnitude", RANGE, axes, ceiling) + _figure(
-        run, "Error", ERRORS, _Axes(len(run.ops), -8, 1)
-    )
+    errors = _figure(run, "Error", ERRORS, _Axes(len(run.ops), -8, 1))
+    return _figure(run, "Largest magnitude", RANGE, axes, ceiling) + errors

@@ -1,4 +1,4 @@
-"""A report in words."""
+"""A report as text."""
 
 from __future__ import annotations
 
@@ -91,20 +91,15 @@ def _evidence(row: Row) -> str:
 
 
 def _cure(remedy: Remedy) -> list[str]:
+    kept = f"{count(len(remedy.modules), 'module')} in fp32."
     if remedy.modules == ("",):
-        lines = [
-            "Remedy, verified by running again: keep the whole model in fp32. No smaller part was enough."
-        ]
-    else:
-        lines = [f"Remedy, verified by running again: keep {count(len(remedy.modules), 'module')} in fp32."]
+        kept = "the whole model in fp32. No smaller part was enough."
     if remedy.casts:
-        return [*lines, *(f"  {path}" for path in remedy.modules if path), _WITH_CASTS]
-    return lines + [
-        f"  model{f'.get_submodule({path!r})' if path else ''}.float()" for path in remedy.modules
-    ]
-
-
-_WITH_CASTS = "Inputs need casts too. report.remedy.apply(model) does both."
+        steps = [f"  {path}" for path in remedy.modules if path]
+        steps.append("Inputs need casts too. report.remedy.apply(model) does both.")
+    else:
+        steps = [f"  model{f'.get_submodule({path!r})' if path else ''}.float()" for path in remedy.modules]
+    return [f"Remedy, verified by running again: keep {kept}", *steps]
 
 
 def _failure(run: Run, finding: Finding) -> list[str]:
@@ -113,9 +108,8 @@ def _failure(run: Run, finding: Finding) -> list[str]:
     if row is not None:
         if row.site.file:
             lines += [f"{_short_path(row.site.file)}:{row.site.line}", f"  {row.site.source}"]
-        lines.append(
-            f"Op {row.index}: {', '.join(row.inputs)} -> {', '.join(row.outputs)}".removesuffix(" -> ")
-        )
+        signature = f"{', '.join(row.inputs)} -> {', '.join(row.outputs)}"
+        lines.append(f"Op {row.index}: {signature}".removesuffix(" -> "))
         lines += [_evidence(row)] if row.status == finding.kind else []
     lines += [f"{finding.detail.rstrip('.')}."] if finding.detail else []
     lines += [_ADVICE.get(finding.kind, "")] if run.remedy is None else _cure(run.remedy)
@@ -176,19 +170,15 @@ def ranked(run: Run) -> list[Row]:
     return sorted(run.ops, key=rank)
 
 
+def _cells(row: Row) -> tuple[str, ...]:
+    own, so_far = row.own, row.accumulated
+    errors = f"{own.error:.1e}", f"{own.ulps:.3g}", f"{so_far.l2:.1e}", f"{so_far.cosine:.6f}"
+    where = f"{row.site.module} {place(row.site)}".strip()
+    return str(row.index), op_name(row), row.status, *errors, number(row.peak), where
+
+
 def worst_ops(run: Run) -> str:
-    cells = [
-        (
-            *(str(row.index), op_name(row), row.status),
-            *(f"{row.own.error:.1e}", f"{row.own.ulps:.3g}", f"{row.accumulated.l2:.1e}"),
-            *(
-                f"{row.accumulated.cosine:.6f}",
-                number(row.peak),
-                f"{row.site.module} {place(row.site)}".strip(),
-            ),
-        )
-        for row in ranked(run)[:WORST]
-    ]
+    cells = [_cells(row) for row in ranked(run)[:WORST]]
     table = [("#", "worst ops", "status", "own", "ULPs", "so far", "cosine", "peak", "where"), *cells]
     widths = [max(map(len, column)) for column in zip(*table)]
     lines = [

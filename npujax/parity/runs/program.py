@@ -41,9 +41,8 @@ def named(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _global_names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    )
+    nested = [_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)]
+    return set(code.co_names).union(*nested)
 
 
 def _captured(fn: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from npujax.backend import private
 from npujax.config import settings
 from npujax.parity import measures
 from npujax.parity.measures import Measures, is_inexact, measure, real, widened
-from npujax.parity.records import Check, Finding, Run, blame, first_fault
+from npujax.parity.records import Check, Finding, Run, blame, finding_at, first_fault
 from npujax.parity.runs import fusion
 from npujax.parity.runs.host import OnHost
 from npujax.parity.runs.program import GRADIENT, Program, named
@@ -167,9 +167,8 @@ class Trial:
         gap = self._measure(name, twin, expected, actual.dtype)
         if self._shadow.read_floats and gap.l2 <= self._limit(name, actual.dtype):
             return False
-        return self._exceeds_rounding(
-            name, gap, self._measure(name, actual, twin, actual.dtype), actual.dtype
-        )
+        rounding = self._measure(name, actual, twin, actual.dtype)
+        return self._exceeds_rounding(name, gap, rounding, actual.dtype)
 
     def _judge_result(self, name: str, kept: _Kept) -> Finding | None:
         actual, expected, history = self._spool.get(kept.actual), self._expected[name], kept.history
@@ -183,17 +182,13 @@ class Trial:
         if self._is_other_program(name, kept, expected):
             if self._parted is not None:
                 return replace(self._parted, detail=f"{detail}; the first to differ is {self._parted.detail}")
-            return Finding(
-                "branch", history.writer, history.writer.site.module if history.writer else "", detail
-            )
+            return finding_at("branch", history.writer, detail)
         if (found.l2 if limit else found.error) <= limit:
             return None
         origin = history.origin
         if origin is not None and origin.status in ("underflow", "clipped"):
             return blame(origin, detail)
-        return Finding(
-            "drift", origin, origin.site.module if origin else "", f"{detail}, over the limit of {limit:.2g}"
-        )
+        return finding_at("drift", origin, f"{detail}, over the limit of {limit:.2g}")
 
     def _judge_results(self) -> Finding | None:
         if not self._draws.paired:
@@ -245,16 +240,14 @@ class Trial:
         except Exception as error:
             self.run.finding = self.run.finding or Finding("error", detail=f"{error!r}, in graph mode only")
             return
-        self.run.outputs = [
-            replace(c, graph=self._measure(c.name, x, self._expected[c.name], x.dtype))
-            if (x := results.get(c.name)) is not None
-            else c
-            for c in self.run.outputs
-        ]
+        for i, check in enumerate(self.run.outputs):
+            if (x := results.get(check.name)) is not None:
+                gap = self._measure(check.name, x, self._expected[check.name], x.dtype)
+                self.run.outputs[i] = replace(check, graph=gap)
         if self.run.finding is None and (detail := self._graph_difference(results)) is not None:
             del results
             row = fusion.locate(self.run.ops, self._graph, self._graph_difference)
-            self.run.finding = Finding("graph", row, row.site.module if row else "", detail)
+            self.run.finding = finding_at("graph", row, detail)
 
 
 def attempt(program: Program, *, thorough: bool = True) -> Run:

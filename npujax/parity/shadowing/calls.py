@@ -53,11 +53,8 @@ def _computes(op: OpOverload) -> bool:
 
 @functools.cache
 def _is_split(op: OpOverload) -> bool:
-    return (
-        private.is_dispatched(op)
-        and schema.is_implicit(op)
-        and not private.has_kernel(op, private.Key.PrivateUse1)
-    )
+    is_composite = private.is_dispatched(op) and schema.is_implicit(op)
+    return is_composite and not private.has_kernel(op, private.Key.PrivateUse1)
 
 
 class Call:
@@ -128,7 +125,7 @@ def _for_cpu(x: Any) -> Any:
 
 
 class Interceptor(private.TorchDispatchMode):
-    """Sees the same ops in inference mode, where torch would hand over its composites whole."""
+    """Sees the same ops in inference mode, where torch would hand over its composites unsplit."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_split(op):

@@ -15,16 +15,7 @@ from torch import Tensor
 from npujax import graph as ir
 from npujax.config import settings
 from npujax.parity import measures
-from npujax.parity.measures import (
-    FP16_MAX,
-    Measures,
-    Precision,
-    is_inexact,
-    is_narrow,
-    measure,
-    real,
-    widened,
-)
+from npujax.parity.measures import FP16_MAX, Measures, Precision, is_inexact, is_narrow, measure, real
 from npujax.parity.records import Status
 from npujax.parity.shadowing.calls import Call
 from npujax.precision.policy import HF32, Policy
@@ -71,7 +62,7 @@ def inner_precision(call: Call, graphs: Iterable[ir.Graph]) -> Precision:
 def _is_mask(x: Any) -> bool:
     """Whether an operand holds what programs write for minus infinity: that, -1e9, or a dtype's lowest."""
     if isinstance(x, Tensor) and x.is_floating_point():
-        x = widened(x)
+        x = measures.widened(x)
         return bool(((x <= -1e8) | ((x <= _MASKED) & (x >= -1.01 * FP16_MAX))).any())
     return type(x) in (int, float) and (x <= -1e8 or -1.01 * FP16_MAX <= x <= _MASKED)
 
@@ -107,13 +98,13 @@ class Verdict(NamedTuple):
 class Judge:
     def __init__(self, call: Call, inputs: list[Tensor], reference: Reference, inner: Precision) -> None:
         """`inputs` are CPU copies of the call's tensors, from before it ran."""
-        self._call, self._inputs, self._reference, self._inner = call, inputs, reference, inner
-        self.wide = [widened(x) for x in inputs]
+        self.call, self._inputs, self.reference, self._inner = call, inputs, reference, inner
+        self.wide = [measures.widened(x) for x in inputs]
         self.expected = reference(self.wide)
 
     @functools.cached_property
     def _has_mask(self) -> bool:
-        numbers = [x for x in self._call.leaves if not isinstance(x, Tensor)]
+        numbers = [x for x in self.call.leaves if not isinstance(x, Tensor)]
         return any(map(_is_mask, (*numbers, *self.wide)))
 
     def is_masked(self, result: Tensor) -> bool:
@@ -122,9 +113,9 @@ class Judge:
     @functools.cached_property
     def _native(self) -> list[Tensor]:
         """The CPU's results in the call's own dtypes, where it too rounds a scalar first."""
-        if any(is_narrow(x.dtype) for x in self._inputs) and self._call.name not in ("mm", "bmm", "addmm"):
+        if any(is_narrow(x.dtype) for x in self._inputs) and self.call.name not in ("mm", "bmm", "addmm"):
             with contextlib.suppress(Exception):
-                return self._call.on_cpu(self._inputs, widen=False)
+                return self.call.on_cpu(self._inputs, widen=False)
         return []
 
     @functools.cached_property
@@ -139,12 +130,12 @@ class Judge:
             return x * (1 + size * torch.randn(x.shape, generator=source, dtype=x.dtype, device="cpu"))
 
         with contextlib.suppress(Exception):
-            return self._reference([jitter(x) for x in self.wide])
+            return self.reference([jitter(x) for x in self.wide])
         return []
 
     def _comparable(self, i: int, actual: Tensor) -> tuple[Tensor, Tensor]:
         """With what the op is free to choose taken out."""
-        call, expected = self._call, self.expected[i]
+        call, expected = self.call, self.expected[i]
         if call.name in _UP_TO_SIGN and is_inexact(actual.dtype):
             return actual.abs(), expected.abs()
         if call.name in _SELECTIONS and i == 1 and actual.ndim and not call.given.get("stable"):
@@ -168,9 +159,8 @@ class Judge:
         precision = measures.coarsest(rounding, self._inner) if rounding.eps else rounding
         if not is_inexact(result.dtype) or actual.shape != expected.shape:
             own = measure(actual, expected)
-            return Verdict(
-                "wrong" if own.error and not self._is_excused(i, result, own, 0) else "ok", own, precision
-            )
+            is_wrong = own.error and not self._is_excused(i, result, own, 0)
+            return Verdict("wrong" if is_wrong else "ok", own, precision)
 
         info, masks = torch.finfo(actual.dtype), self.is_masked(expected)
         # Half has gradual underflow. XLA flushes the denormals of wider types.
@@ -208,4 +198,4 @@ class Judge:
         if not any(0 < peak(x) < 16 * torch.finfo(torch.float16).tiny for x in self.wide):
             return False
         rounded = [x.half().float() if x.dtype is torch.float32 else x for x in self.wide]
-        return measure(actual, self._reference(rounded)[i]).error <= limit
+        return measure(actual, self.reference(rounded)[i]).error <= limit

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npujax.parity import measures
 from npujax.parity.measures import Precision, dtype_name, is_inexact, measure, widened
-from npujax.parity.records import FAULTS, OUT_OF_RANGE, Finding, Row, Site
+from npujax.parity.records import FAULTS, OUT_OF_RANGE, Finding, Row, finding_at
 from npujax.parity.shadowing.calls import Call, Interceptor, on_npu
 from npujax.parity.shadowing.draws import Draws, random_state
 from npujax.parity.shadowing.judge import FIRST_RESULT_ONLY, Judge, Verdict, inner_precision, is_finite, peak
@@ -37,6 +37,10 @@ def _describe(tensors: Sequence[Tensor]) -> tuple[str, ...]:
 
 def _dropout(mask: Tensor, p: float, values: Sequence[Tensor]) -> list[Tensor]:
     return [values[0] * mask * (1 / (1 - p) if p < 1 else 0.0), mask]
+
+
+def _gained_nonfinite(actual: Tensor, shadow: Tensor) -> bool:
+    return bool((~widened(actual).isfinite() & shadow.isfinite()).any())
 
 
 def _severity(verdict: Verdict) -> tuple[int, float]:
@@ -65,7 +69,7 @@ class Shadow(Interceptor):
     def failure(self, error: BaseException) -> Finding:
         """The finding for an exception that ended the run, with its op if it came from one."""
         row = self._raised[1] if self._raised is not None and self._raised[0] == repr(error) else None
-        return Finding("error", row, row.site.module if row else "", f"{type(error).__name__}: {error}")
+        return finding_at("error", row, f"{type(error).__name__}: {error}")
 
     def intercept(self, call: Call) -> Any:
         site = self._sites.here()
@@ -94,10 +98,11 @@ class Shadow(Interceptor):
         if drew and self._draws is not None:
             self._draws.record(results[1:] if call.name == "native_dropout" else results)
 
-        row = self._row(call, site, described, written)
+        row = Row(len(self.rows), sys.intern(call.op.name()), site, described, _describe(written))
+        self.rows.append(row)
         judge = self._judge(row, call, inputs, results, drew, inner_precision(call, graphs))
         upstream = max(histories, key=lambda h: (h.after_fault, h.error), default=History())
-        outcomes = {} if judge is None else self._assess(row, call, *judge, results, twins, upstream)
+        outcomes = {} if judge is None else self._assess(row, judge, results, twins, upstream)
         for i, x in enumerate(written):
             if on_npu(x) and x.numel():
                 values, history = outcomes.get(i, (None, History(row)))
@@ -106,49 +111,35 @@ class Shadow(Interceptor):
             self._on_row(row)
         return returned
 
-    def _row(self, call: Call, site: Site, inputs: tuple[str, ...], written: list[Tensor]) -> Row:
-        name = sys.intern(call.op.name())
-        self.rows.append(Row(len(self.rows), name, site, inputs, _describe(written)))
-        return self.rows[-1]
-
     def _judge(
         self, row: Row, call: Call, inputs: list[Tensor], results: list[Tensor], drew: bool, inner: Precision
-    ) -> tuple[Judge, Callable[..., list[Tensor]]] | None:
+    ) -> Judge | None:
         """With the first reference that can run the op."""
         references: dict[str, Callable[..., list[Tensor]]] = {"cpu": call.on_cpu, "ideal": call.on_ideal}
         if call.name == "npu_format_cast":
             references = {"cpu": lambda values: [values[0].clone()]}
         elif drew and call.name == "native_dropout":
             references = {"cpu": functools.partial(_dropout, results[1], call.args[1])}
-        elif drew or call.name.startswith(
-            "as_strided"
-        ):  # The latter see more of a storage than their inputs.
+        elif drew or call.name.startswith("as_strided"):  # The latter read storage beyond their inputs.
             references = {}
         for name, reference in references.items():
             with contextlib.suppress(Exception):
                 judge = Judge(call, inputs, reference, inner)
                 if len(judge.expected) >= len(results):
                     row.reference = name
-                    return judge, reference
+                    return judge
         row.status, row.reference = "random" if drew else "unchecked", "none"
         self.precision = measures.coarsest(self.precision, *(measures.precision_of(x.dtype) for x in results))
         return None
 
     def _assess(
-        self,
-        row: Row,
-        call: Call,
-        judge: Judge,
-        reference: Callable[..., list[Tensor]],
-        results: list[Tensor],
-        twins: list[Tensor | None],
-        upstream: History,
+        self, row: Row, judge: Judge, results: list[Tensor], twins: list[Tensor | None], upstream: History
     ) -> dict[int, tuple[Tensor | None, History]]:
         """Fill in the row. Returns the twin and the history of each result."""
-        shadows = judge.expected
+        call, shadows = judge.call, judge.expected
         if any(twin is not None for twin in twins):
             with contextlib.suppress(Exception):  # The twins may have chosen other indices or sizes.
-                shadows = reference([x if twin is None else twin for x, twin in zip(judge.wide, twins)])
+                shadows = judge.reference([x if twin is None else twin for x, twin in zip(judge.wide, twins)])
 
         verdicts, outcomes = [], {}
         for i, actual in enumerate(results[: 1 if call.name in FIRST_RESULT_ONLY else None]):
@@ -162,19 +153,15 @@ class Shadow(Interceptor):
                 if upstream.after_fault and peak(shadow, masks) < torch.finfo(actual.dtype).max:
                     verdict = verdict._replace(status="downstream")
             elif upstream.after_fault:
-                if accumulated.l2 > verdict.precision.run_limit and (
-                    verdict.status != "wrong" or not all(map(is_finite, judge.wide))
-                ):
+                own_fault = verdict.status == "wrong" and all(map(is_finite, judge.wide))
+                if accumulated.l2 > verdict.precision.run_limit and not own_fault:
                     verdict = verdict._replace(status="downstream")
-            elif (
-                accumulated.nonfinite and verdict.status != "wrong" and self._gained_nonfinite(actual, shadow)
-            ):
+            elif accumulated.nonfinite and verdict.status != "wrong" and _gained_nonfinite(actual, shadow):
                 verdict = verdict._replace(status="nonfinite")
             verdicts.append(verdict)
 
-            inherited = upstream.origin is not None and (
-                upstream.after_fault or not accumulated.l2 > 2 * upstream.error
-            )
+            dominates = accumulated.l2 > 2 * upstream.error
+            inherited = upstream.origin is not None and (upstream.after_fault or not dominates)
             after_fault = verdict.status in FAULTS or (upstream.after_fault and accumulated.l2 > 0)
             history = History(row, upstream.origin if inherited else row, accumulated.l2, after_fault)
             same = accumulated is measures.EQUAL or shadow.shape != actual.shape
@@ -191,10 +178,6 @@ class Shadow(Interceptor):
             row.overflowed = sum(verdict.overflowed for verdict in verdicts)
             row.underflowed = sum(verdict.underflowed for verdict in verdicts)
         return outcomes
-
-    @staticmethod
-    def _gained_nonfinite(actual: Tensor, shadow: Tensor) -> bool:
-        return bool((~widened(actual).isfinite() & shadow.isfinite()).any())
 
     def _note_read(self, source: Tensor) -> None:
         history = self.twins.history(source)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -77,18 +77,15 @@ class Twins:
         if flat is not None and len(flat) != length:
             flat = None
         if flat is None and values is not None:
-            flat = (
-                torch.empty(length, dtype=values.dtype, device="cpu")
-                if covers
-                else widened(x.as_strided([length], [1], 0).cpu())
-            )
+            if covers:
+                flat = torch.empty(length, dtype=values.dtype, device="cpu")
+            else:
+                flat = widened(x.as_strided([length], [1], 0).cpu())
         if flat is not None and 0 not in [s for n, s in zip(x.shape, x.stride()) if n > 1]:
             _window(flat, x).copy_(x.cpu() if values is None else values)
         else:
             flat = None
         if not covers and before is not None and before.history.error > history.error:
-            history = History(
-                history.writer, before.history.origin, before.history.error, before.history.after_fault
-            )
+            history = replace(before.history, writer=history.writer)
         storage = storage_of(x)
         self._twins[storage] = _Twin(storage.value, x.dtype, flat, history)
