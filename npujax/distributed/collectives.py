@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -132,9 +133,8 @@ def reduce_scatter(
     output, parts = only(name, outputs), _one_for_each_rank(name, link, inputs[0])
     _expect(name, "the output", output, parts[link.rank].dtype, parts[link.rank].numel())
     (op, total), nbytes = _reduction(name, link, parts, reduce_op), sizes(parts)
-    return Exchange(
-        name, f"{_describe(parts)}, {op}", parts, outputs, lambda x: total(x).split(nbytes)[link.rank].clone()
-    )
+    terms = f"{_describe(parts)}, {op}"
+    return Exchange(name, terms, parts, outputs, lambda x: total(x).split(nbytes)[link.rank].clone())
 
 
 def reduce_scatter_tensors(
@@ -142,8 +142,8 @@ def reduce_scatter_tensors(
 ) -> Exchange:
     name = "reduce_scatter_tensor"
     hccl.check_contiguous(name, [*inputs, *outputs])
-    for output, whole in zip(outputs, inputs, strict=True):
-        _expect(name, "the input", whole, output.dtype, output.numel() * link.size)
+    for output, source in zip(outputs, inputs, strict=True):
+        _expect(name, "the input", source, output.dtype, output.numel() * link.size)
     (op, total), nbytes = _reduction(name, link, inputs, reduce_op), sizes(inputs)
 
     def move(staged: Tensor) -> Tensor:
@@ -153,9 +153,9 @@ def reduce_scatter_tensors(
 
 
 def reduce_scatter_tensor(
-    link: Link, output: Tensor, whole: Tensor, reduce_op: torch.ScriptObject
+    link: Link, output: Tensor, source: Tensor, reduce_op: torch.ScriptObject
 ) -> Exchange:
-    return reduce_scatter_tensors(link, [output], [whole], reduce_op)
+    return reduce_scatter_tensors(link, [output], [source], reduce_op)
 
 
 # Moving bytes.
@@ -205,8 +205,8 @@ def all_gather_into_tensors(link: Link, outputs: Tensors, inputs: Tensors) -> Ex
         _expect(name, "the output", output, mine.dtype, mine.numel() * link.size)
 
     def move(staged: Tensor) -> Tensor:
-        wholes = [columns.flatten() for columns in link.all_gather(staged).split(nbytes, dim=1)]
-        return wholes[0] if len(wholes) == 1 else torch.cat(wholes)
+        joined = [columns.flatten() for columns in link.all_gather(staged).split(nbytes, dim=1)]
+        return joined[0] if len(joined) == 1 else torch.cat(joined)
 
     return Exchange(name, f"{_describe(inputs)} from each rank", inputs, outputs, move)
 
@@ -232,34 +232,26 @@ def _parts_at_root(name: str, link: Link, lists: Sequence[Tensors], like: Tensor
     return parts
 
 
-def _all_to_all(link: Link, staged: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+def _all_to_all(link: Link, sent: list[int], received: list[int], staged: Tensor) -> Tensor:
     arrived = buffer(sum(received))
-    link.gloo.alltoall_base(arrived, staged, list(received), list(sent), c10d.AllToAllOptions()).wait()
+    link.gloo.alltoall_base(arrived, staged, received, sent, c10d.AllToAllOptions()).wait()
     return arrived
 
 
 def gather(link: Link, outputs: Sequence[Tensors], inputs: Tensors, root: int) -> Exchange:
     mine = only("gather", inputs)
     parts = _parts_at_root("gather", link, outputs, mine, root)
-    sent, received = (
-        [mine.nbytes * (rank == root) for rank in range(link.size)],
-        sizes(parts) or [0] * link.size,
-    )
-    terms = f"{_describe(inputs)}, to rank {root}"
-    return Exchange("gather", terms, inputs, parts, lambda staged: _all_to_all(link, staged, sent, received))
+    sent = [mine.nbytes * (rank == root) for rank in range(link.size)]
+    move = functools.partial(_all_to_all, link, sent, sizes(parts) or [0] * link.size)
+    return Exchange("gather", f"{_describe(inputs)}, to rank {root}", inputs, parts, move)
 
 
 def scatter(link: Link, outputs: Tensors, inputs: Sequence[Tensors], root: int) -> Exchange:
     mine = only("scatter", outputs)
     parts = _parts_at_root("scatter", link, inputs, mine, root)
-    sent, received = (
-        sizes(parts) or [0] * link.size,
-        [mine.nbytes * (rank == root) for rank in range(link.size)],
-    )
-    terms = f"{_describe(outputs)}, from rank {root}"
-    return Exchange(
-        "scatter", terms, parts, outputs, lambda staged: _all_to_all(link, staged, sent, received)
-    )
+    received = [mine.nbytes * (rank == root) for rank in range(link.size)]
+    move = functools.partial(_all_to_all, link, sizes(parts) or [0] * link.size, received)
+    return Exchange("scatter", f"{_describe(outputs)}, from rank {root}", parts, outputs, move)
 
 
 def _shuffle(link: Link, outputs: Tensors, inputs: Tensors, sent: list[int], received: list[int]) -> Exchange:
@@ -271,17 +263,15 @@ def _shuffle(link: Link, outputs: Tensors, inputs: Tensors, sent: list[int], rec
 
     def move(staged: Tensor) -> Tensor:
         link.agree_on_splits(sent, received)
-        return _all_to_all(
-            link, staged, *([n * dtype.itemsize for n in counts] for counts in (sent, received))
-        )
+        bytes_sent, bytes_received = ([n * dtype.itemsize for n in counts] for counts in (sent, received))
+        return _all_to_all(link, bytes_sent, bytes_received, staged)
 
     return Exchange("all_to_all", hccl.dtype_name(dtype), inputs, outputs, move)
 
 
 def all_to_all(link: Link, outputs: Tensors, inputs: Tensors) -> Exchange:
-    sent, received = (
-        [x.numel() for x in _one_for_each_rank("all_to_all", link, xs)] for xs in (inputs, outputs)
-    )
+    sent = [x.numel() for x in _one_for_each_rank("all_to_all", link, inputs)]
+    received = [x.numel() for x in _one_for_each_rank("all_to_all", link, outputs)]
     return _shuffle(link, outputs, inputs, sent, received)
 
 
@@ -297,11 +287,10 @@ def _split(link: Link, tensor: Tensor, rows: Sequence[int]) -> list[int]:
 
 
 def all_to_all_single(
-    link: Link, output: Tensor, whole: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
+    link: Link, output: Tensor, source: Tensor, output_rows: Sequence[int], input_rows: Sequence[int]
 ) -> Exchange:
-    return _shuffle(
-        link, [output], [whole], _split(link, whole, input_rows), _split(link, output, output_rows)
-    )
+    sent, received = _split(link, source, input_rows), _split(link, output, output_rows)
+    return _shuffle(link, [output], [source], sent, received)
 
 
 def barrier(link: Link) -> Exchange:

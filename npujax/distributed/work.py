@@ -94,7 +94,7 @@ class Work(dist.Work):
 
 
 class Lane:
-    """Runs exchanges one after another, as a stream would. It has a thread only while it has some queued."""
+    """Runs exchanges one after another. It has a thread only while it has some queued."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

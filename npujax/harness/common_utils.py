@@ -36,9 +36,8 @@ def create_common_tensor(
 ) -> tuple[Tensor, Tensor]:
     """The same uniform draw on the CPU and on the npu. `item` is a numpy dtype, a format id and a shape."""
     dtype, npu_format, shape = item[:3]
-    return _paired(
-        torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype)), npu_format, device
-    )
+    values = np.random.uniform(minValue, maxValue, shape).astype(dtype)
+    return _paired(torch.from_numpy(values), npu_format, device)
 
 
 def create_dtype_tensor(
@@ -58,9 +57,8 @@ def create_dtype_tensor(
         values = torch.from_numpy(np.random.randint(0, 2, shape)).bool()
     else:
         values = torch.from_numpy(np.random.randint(min_value, max_value + 1, shape)).int()
-    return _paired(
-        values.masked_fill(values == 0, 1) if no_zero else values, npu_format if floating else -1, device
-    )
+    values = values.masked_fill(values == 0, 1) if no_zero else values
+    return _paired(values, npu_format if floating else -1, device)
 
 
 def test_2args_broadcast(fn: Callable[[Tensor, Tensor], Tensor]) -> list[list[np.ndarray]]:

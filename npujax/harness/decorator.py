@@ -35,7 +35,7 @@ def Formats(*formats: int) -> Decorator:
 
 def _bound(method: Callable[..., Any], choice: dict[str, Any]) -> Callable[[Any], Any]:
     names = inspect.signature(method).parameters
-    kwargs = {name: value for name in names for word, value in choice.items() if word in name}
+    kwargs = {name: value for name in names for axis, value in choice.items() if axis in name}
     if "device" in names:
         kwargs["device"] = "npu"
     return lambda self: method(self, **kwargs)
@@ -43,12 +43,10 @@ def _bound(method: Callable[..., Any], choice: dict[str, Any]) -> Callable[[Any]
 
 def instantiate_tests(cls: type) -> type:
     for name, method in list(vars(cls).items()):
-        axes = {
-            word: getattr(method, f"{word}s") for word in ("dtype", "format") if hasattr(method, f"{word}s")
-        }
-        if axes:
+        marked = [axis for axis in ("dtype", "format") if hasattr(method, f"{axis}s")]
+        if marked:
             delattr(cls, name)
-            for values in itertools.product(*axes.values()):
+            for values in itertools.product(*(getattr(method, f"{axis}s") for axis in marked)):
                 suffix = "_".join(str(value).removeprefix("torch.") for value in values)
-                setattr(cls, f"{name}_{suffix}", _bound(method, dict(zip(axes, values))))
+                setattr(cls, f"{name}_{suffix}", _bound(method, dict(zip(marked, values))))
     return cls

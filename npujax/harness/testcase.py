@@ -45,6 +45,12 @@ class TestCase(expecttest.TestCase):
         if gap is not None:
             self.fail(f"{message}: {gap}" if message else gap)
 
+    def _tolerance(self, prec: Any, message: str) -> tuple[Any, str]:
+        """The message may stand in the tolerance's place."""
+        if isinstance(prec, str):
+            return self.precision, prec
+        return self.precision if prec is None else prec, message
+
     def assertRtolEqual(
         self,
         x: Any,
@@ -65,13 +71,9 @@ class TestCase(expecttest.TestCase):
         allow_inf: bool = False,
         exact_dtype: bool | None = None,
     ) -> None:
-        if isinstance(prec, str):
-            message = prec
-            prec = self.precision
+        prec, message = self._tolerance(prec, message)
         exact = self.exact_dtype if exact_dtype is None else exact_dtype
-        self._expect_no(
-            absolute_gap(x, y, self.precision if prec is None else prec, allow_inf, exact), message
-        )
+        self._expect_no(absolute_gap(x, y, prec, allow_inf, exact), message)
 
     def assertAlmostEqual(  # type: ignore[override]
         self,
@@ -87,17 +89,13 @@ class TestCase(expecttest.TestCase):
     def assertNotEqual(  # type: ignore[override]
         self, x: Any, y: Any, prec: Any = None, message: str = ""
     ) -> None:
-        if isinstance(prec, str):
-            message = prec
-            prec = self.precision
-        prec = self.precision if prec is None else prec
+        prec, message = self._tolerance(prec, message)
         if isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor):
             self.assertGreater(x.numel(), 0, message)
             x, y = x.cpu(), y.cpu().to(x.dtype)
             if x.shape == y.shape and torch.equal(x.isnan(), y.isnan()):
-                self.assertGreaterEqual(
-                    (x.double() - y.double()).nan_to_num().abs().max().item(), prec, message
-                )
+                largest = (x.double() - y.double()).nan_to_num().abs().max().item()
+                self.assertGreaterEqual(largest, prec, message)
         elif absolute_gap(x, y, prec) is None:
             self._expect_no(f"{x!r} and {y!r} are equal", message)
 

@@ -41,9 +41,8 @@ def relative_gap(x: Any, y: Any, prec: float, prec16: float, auto_trans_dtype: b
     if isinstance(x, str) or isinstance(y, str):
         raise TypeError("assertRtolEqual cannot compare strings")
     if isinstance(x, Sequence) and isinstance(y, Sequence):
-        return next(
-            filter(None, (relative_gap(a, b, prec, prec16, auto_trans_dtype) for a, b in zip(x, y))), None
-        )
+        gaps = (relative_gap(a, b, prec, prec16, auto_trans_dtype) for a, b in zip(x, y))
+        return next(filter(None, gaps), None)
     if isinstance(x, Tensor) and isinstance(y, Sequence):
         y = torch.tensor(y, dtype=x.dtype)
     elif isinstance(x, Sequence) and isinstance(y, Tensor):

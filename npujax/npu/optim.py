@@ -11,15 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 __all__ = [
-    *(
-        "NpuFusedAdadelta",
-        "NpuFusedAdam",
-        "NpuFusedAdamP",
-        "NpuFusedAdamW",
-        "NpuFusedBertAdam",
-        "NpuFusedLamb",
-    ),
-    *("NpuFusedOptimizerBase", "NpuFusedRMSprop", "NpuFusedRMSpropTF", "NpuFusedSGD"),
+    *("NpuFusedAdadelta", "NpuFusedAdam", "NpuFusedAdamP", "NpuFusedAdamW", "NpuFusedBertAdam"),
+    *("NpuFusedLamb", "NpuFusedOptimizerBase", "NpuFusedRMSprop", "NpuFusedRMSpropTF", "NpuFusedSGD"),
 ]
 
 Group = dict[str, Any]
@@ -100,10 +93,8 @@ class _Stepwise(NpuFusedOptimizerBase):
         return self.state[p][name]
 
     def _moments(self, p: Tensor, grad: Tensor, beta1: float, beta2: float) -> tuple[Tensor, Tensor]:
-        return (
-            self._buffer(p, "exp_avg").lerp_(grad, 1 - beta1),
-            self._buffer(p, "exp_avg_sq").lerp_(grad.square(), 1 - beta2),
-        )
+        mean = self._buffer(p, "exp_avg").lerp_(grad, 1 - beta1)
+        return mean, self._buffer(p, "exp_avg_sq").lerp_(grad.square(), 1 - beta2)
 
 
 def _trained(group: Group) -> list[Any]:
@@ -242,13 +233,9 @@ class NpuFusedRMSpropTF(_Stepwise):
         decoupled_decay: bool = False,
         lr_in_momentum: bool = True,
     ) -> None:
-        switches = {
-            "centered": centered,
-            "decoupled_decay": decoupled_decay,
-            "lr_in_momentum": lr_in_momentum,
-        }
+        rates = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(
-            params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, **switches
+            params, **rates, centered=centered, decoupled_decay=decoupled_decay, lr_in_momentum=lr_in_momentum
         )
 
     def _update(self, p: Tensor, grad: Tensor, group: Group) -> None:
