@@ -28,7 +28,7 @@ _interrupt_and_answer = map(operator.itemgetter(1), zip(_interrupts, _types)).__
 
 
 class Guard(private.DeviceGuard):
-    _probe = property(id)
+    _probe = property(callable)  # Not `id`, which runs audit hooks, and so Python code.
 
     @property
     @private.hidden_from_dynamo
@@ -39,7 +39,7 @@ class Guard(private.DeviceGuard):
         except SystemError as symptom:
             parked.error = symptom.__cause__
         try:
-            id(self)  # and a plain call of one finds signals too.
+            callable(self)  # and a plain call of one finds signals too.
         except KeyboardInterrupt:
             return _interrupt_and_answer
         return _answer

@@ -14,6 +14,7 @@ CRASHES = {
     "load": "f = io.BytesIO(); torch.save(x, f); f.seek(0); assert torch.load(f).tolist() == [1, 2]",
     "conjugate": "z = (x * 1j).conj(); assert z.cpu().tolist() == [-1j, -2j] and z.imag.tolist() == [-1, -2]",
     "Ctrl-C in the guard": "with suppress(KeyboardInterrupt): fail(*map(call, [interrupt_main, w.t]))",
+    "Ctrl-C under an audit hook": "sys.addaudithook(lambda *_: None); exec(CASES['Ctrl-C in the guard'])",
     "use after a fork": "x.tolist(); assert 'forked subprocess' in in_a_child(lambda: x + 1)",
     "DataLoader workers": "assert sum(map(x.add, DataLoader([1, 2], None, num_workers=1)))[0] == 5",
     "tensor hook": "y = w * 2; y.register_hook(fail); expect_failure(y)",
