@@ -13,6 +13,7 @@ from pathlib import Path
 import _npujax_boot
 import npujax
 from npujax.config import chips, settings
+from npujax.runtime import store
 
 
 def info(args: argparse.Namespace) -> int:
@@ -42,6 +43,25 @@ def ops(args: argparse.Namespace) -> int:
         print(f"{row.name:<64} {row.route:<11}{row.note}".rstrip())
     counts = Counter(row.route for row in rows)
     print(", ".join(f"{count} {route}" for route, count in counts.most_common()) or "no op matches")
+    return 0
+
+
+def cache(args: argparse.Namespace) -> int:
+    """Show where compiled programs are kept and how much room they take, or delete them."""
+    if (folder := store.location()) is None:
+        print("The cache is turned off by NPUJAX_CACHE.")
+        return 0
+    try:
+        kept = store.Store(folder)
+        if args.action == "clear":
+            kept.trim(0)
+        sizes = kept.sizes().values()
+    except OSError as error:
+        print(f"npujax cache: {folder} cannot be used, because {error.strerror or error}", file=sys.stderr)
+        return 1
+    print(
+        f"{folder}\n{len(sizes)} entries, {sum(sizes) / 2**20:.1f} MiB of at most {store.MAX_BYTES >> 20} MiB"
+    )
     return 0
 
 
@@ -97,16 +117,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="npujax", description="A stand-in for Ascend's torch_npu, on XLA.")
     parser.add_argument("--version", action="version", version=npujax.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (info, ops, compare, demo):
+    for command in (info, ops, cache, compare, demo):
         commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
     commands.choices["ops"].add_argument("text", nargs="?", default="", help="only names that contain this")
+    commands.choices["cache"].add_argument("action", nargs="?", choices=["clear"], help="delete every entry")
     _add_compare_arguments(commands.choices["compare"])
     args = parser.parse_args(argv)
     try:
         settings.current()
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
-    if _npujax_boot.disabled() and args.run is not info:
+    if _npujax_boot.disabled() and args.run not in (info, cache):
         parser.error("NPUJAX_DISABLE has turned the device off")
     return args.run(args)
 

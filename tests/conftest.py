@@ -5,6 +5,14 @@ import npujax
 from npujax.config import settings
 
 
+@pytest.fixture(autouse=True, scope="session")
+def empty_cache(tmp_path_factory):
+    """Each worker starts with an empty cache of its own, and leaves the user's alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NPUJAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def clean_device(monkeypatch):
     """Each test starts seeded, on the default chip in graph mode, with fallbacks forbidden."""

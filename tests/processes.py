@@ -8,6 +8,7 @@ import textwrap
 
 def python(*args, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NPUJAX_")}
+    environment["NPUJAX_CACHE"] = os.environ["NPUJAX_CACHE"]
     return subprocess.run(
         [sys.executable, *args], env=environment | variables, capture_output=True, text=True
     )

@@ -18,7 +18,7 @@ from npujax.checks import refusals
 from npujax.compile.capture import seed_and_offset
 from npujax.config import chips
 from npujax.config.settings import Settings
-from npujax.dispatch import infer
+from npujax.dispatch import infer, precedents
 from npujax.dispatch.signature import NUMBERS, Operator, Use, frozen
 from npujax.formats import rules
 from npujax.formats.ids import Format
@@ -201,7 +201,7 @@ def make_plan(call: Call) -> Plan:
         results = call.infer()
     else:
         trace = functools.partial(result_types, lowering, dict(facts["dtypes"]))
-        results = _with_context(call, trace, _as_traced(typed(())))
+        results = _by_tracing(call, f"result types for {facts['dtypes']}", trace, typed(()))
         if lowering.schema:
             results = schema.nest(known.overload, results)  # type: ignore[arg-type]
         elif count := len(lowering.mutates):
@@ -212,7 +212,7 @@ def make_plan(call: Call) -> Plan:
     types = [_ABSENT if slot is None else type_of(*slot) for slot in slots]
     types += [_ABSENT if name is None else type_of(geometry_of(call.given[name])) for name in mutates]
     op = typed(tuple(types))
-    may_fail = bool(_with_context(call, traced, _as_traced(op)).checks)
+    may_fail = _by_tracing(call, "may fail", lambda op: bool(traced(op).checks), op)
     filler = None
     if lowering.precision is Precision.EXACT and "value" in names and operands[names.index("value")].host:
         filler = names.index("value"), TORCH[op.results[0].dtype]
@@ -220,11 +220,12 @@ def make_plan(call: Call) -> Plan:
     return Plan(op, draws, slots, None if structure.is_leaf() else structure, mutates, filler)
 
 
-def _with_context(call: Call, trace: Callable[[Op], Any], op: Op) -> Any:
-    """JAX reports a dtype that a primitive does not take as a TypeError. Say it as torch would."""
+def _by_tracing(call: Call, question: str, trace: Callable[[Op], Any], op: Op) -> Any:
     try:
-        return trace(op)
-    except TypeError as error:
+        return precedents.answer(question, trace, _as_traced(op))
+    except (
+        TypeError
+    ) as error:  # JAX's word for a dtype that a primitive does not take. Say it as torch would.
         dtypes = ", ".join(str(x.dtype) for x in call.tensors())
         raise NotImplementedError(
             f"{call.operator.name} is not implemented for ({dtypes}): {error}"

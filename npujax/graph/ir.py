@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
@@ -81,6 +83,11 @@ class Op:
 
     def replace(self, **changes: Any) -> Op:
         return dataclasses.replace(self, **changes).interned()
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        """Equal for equal ops, also in another process."""
+        return hashlib.sha256(repr(self).encode()).digest()
 
     @property
     def has_effects(self) -> bool:

@@ -70,6 +70,30 @@ def pack_scalars(graph: Graph, first: int = 0) -> Graph:
     return builder.finish(_splice(builder, graph, [renamed[i] for i in sorted(renamed)], Builder.emit))
 
 
+def spread_scalars(graph: Graph) -> tuple[Graph, list[int]]:
+    """Undo `pack_scalars` for inlined bodies. The numbers in the vectors that are listed become further inputs."""
+    packed = {args[0]: op for op, args in graph.nodes if op.name == "unstack" and args[0] < len(graph.inputs)}
+    inputs, numbers = list(graph.inputs), {}
+    for vector, op in packed.items():
+        numbers[vector] = range(len(inputs), len(inputs) + len(op.results))
+        inputs += op.results
+
+    def rule(builder: Builder, op: Op, args: list[int]) -> Sequence[int]:
+        return numbers[args[0]] if op.name == "unstack" and args[0] in numbers else builder.emit(op, args)
+
+    return rewrite(graph, rule, inputs), list(packed)
+
+
+def separate_outputs(graph: Graph) -> Graph:
+    """Copy each output that is an input or an earlier output, since each has to own its buffer."""
+    builder = Builder(graph.inputs)
+    outputs: dict[int, None] = {}
+    for x in _splice(builder, graph, range(len(graph.inputs)), Builder.emit):
+        shared = x < len(graph.inputs) or x in outputs
+        outputs[builder.unary("convert", x, builder.types[x], pointwise=True) if shared else x] = None
+    return builder.finish(outputs)
+
+
 def packed_arguments(inputs: Sequence[Type], first: int = 0) -> Callable[[Sequence[Any]], list[Any]]:
     """The function that turns a graph's arguments into those that it takes after `pack_scalars`."""
     arrays, groups = _scalars_apart(inputs, first)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from npujax.graph.ir import Graph
+
+MAX_SPARE_OUTPUTS = 4
 
 
 class Piece(NamedTuple):
@@ -35,4 +37,21 @@ def split(graph: Graph, cuts: Sequence[int]) -> list[Piece]:
         piece = Graph(tuple(types[value] for value in reads), body, tuple(local[value] for value in writes))
         pieces.append(Piece(piece, reads, writes, tuple(set(reads) - needed_later)))
         needed_later.update(reads)
-    return pieces[::-1]
+    return _made_equal(pieces[::-1], [nodes[start][2].start for start in (0, *cuts)])
+
+
+def _made_equal(pieces: list[Piece], first_results: list[int]) -> list[Piece]:
+    """The last layer of a model hands on a value or two less than the rest. It can share their program anyway."""
+    wanted: dict[Hashable, set[int]] = {}
+    unions = [wanted.setdefault((piece.graph.inputs, piece.graph.nodes), set()) for piece in pieces]
+    for piece, union in zip(pieces, unions):
+        union.update(piece.graph.outputs)
+    for i, (piece, union) in enumerate(zip(pieces, unions)):
+        if 0 < len(union) - len(piece.writes) <= MAX_SPARE_OUTPUTS:
+            outputs = tuple(sorted(union))
+            writes = tuple(output - len(piece.reads) + first_results[i] for output in outputs)
+            spare = tuple(value for value in writes if value not in piece.writes)
+            pieces[i] = Piece(
+                piece.graph._replace(outputs=outputs), piece.reads, writes, piece.last_reads + spare
+            )
+    return pieces

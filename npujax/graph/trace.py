@@ -57,10 +57,12 @@ class Trace:
     def __init__(self) -> None:
         self.live: dict[Value, None] = {}  # Pending values that someone holds.
         self.effects: list[Node] = []
+        self.ops: list[Op] = []  # All that were recorded, whether or not anyone still needs them.
         self.length = 0
 
     def record(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
         node = Node(op, inputs, self)
+        self.ops.append(op)
         self.length += 1
         unchecked = op.may_fail
         if unchecked or op.may_overflow:

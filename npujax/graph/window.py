@@ -34,7 +34,8 @@ class Window(NamedTuple):
 
 def window(shape: Shape, stride: Shape, offset: int, length: int) -> Window:
     """Describe a view of a storage that is `length` elements long."""
-    view = Window(shape, stride, None)
+    # The stride of an axis of length 1 means nothing, and would tell apart views that are the same.
+    view = Window(shape, tuple(step * (n > 1) for n, step in zip(shape, stride)), None)
     pitches = [length, *(stride[axis] for axis in view.axes)]
     if any(outer % inner for outer, inner in zip(pitches, pitches[1:])):  # noqa: RUF007
         return view

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,9 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.axes import Fill, elementwise
 from npujax.lowering.checks import flag_overflow
 from npujax.lowering.registry import primitive
 from npujax.precision import compute_dtype, is_float
+
+_elementwise = functools.partial(primitive, axes=elementwise)
 
 
 def cast(x: Array, dtype: Any) -> Array:
@@ -42,13 +46,13 @@ def round_hf32(x: Array, bits: int) -> Array:
     return jnp.where(jnp.isnan(x), x, lax.bitcast_convert_type(rounded, jnp.float32))
 
 
-@primitive
+@_elementwise
 def saturate(x: Array) -> Array:
     flag_overflow(~jnp.isfinite(x))
     return jnp.nan_to_num(x)
 
 
-@primitive
+@_elementwise
 def zeros(*, out: Type) -> Array:
     return jnp.zeros(out.shape, out.dtype)
 
@@ -58,7 +62,7 @@ def unstack(x: Array) -> tuple[Array, ...]:
     return tuple(lax.index_in_dim(x, i, keepdims=False) for i in range(len(x)))
 
 
-@primitive
+@_elementwise
 def broadcast(x: Array, *, out: Type) -> Array:
     return jnp.broadcast_to(x, out.shape)
 
@@ -91,6 +95,26 @@ def pad(x: Array, *, out: Type) -> Array:
 @primitive
 def crop(x: Array, *, out: Type) -> Array:
     return lax.slice(x, (0,) * x.ndim, out.shape)
+
+
+@primitive
+def fill_padding(x: Array, length: Array, axis: int, fill: Fill) -> Array:
+    if fill is Fill.LAST:
+        filler = lax.dynamic_slice_in_dim(x, length - 1, 1, axis, allow_negative_indices=False)
+    elif fill is Fill.LOWEST and x.dtype.kind != "b":
+        filler = jnp.array(-np.inf if is_float(x.dtype) else jnp.iinfo(x.dtype).min, x.dtype)
+    else:
+        filler = jnp.zeros((), x.dtype)
+    return lax.select(
+        lax.broadcasted_iota(jnp.int64, x.shape, axis) < length, x, jnp.broadcast_to(filler, x.shape)
+    )
+
+
+@primitive
+def confine(index: Array, length: Array, capacity: int, wraps: bool) -> Array:
+    """Positions along a padded axis. One that lies outside its true length ends up outside its capacity."""
+    position = jnp.where(index < 0, index + length, index) if wraps else index
+    return jnp.where((position >= 0) & (position < length), position, capacity).astype(index.dtype)
 
 
 @primitive

@@ -26,6 +26,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from npujax.lowering.axes import Rule
 from npujax.precision import Precision
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -38,6 +39,7 @@ FACTS = {
     "formats": "each tensor's storage format, on which no shape may depend",
     "contiguous": "the parameters whose tensors are contiguous",
     "ideal": "whether the chip is the one that follows the CPU",
+    "filled": "the true length of a padded axis, if its `axes` ask for that. It has to default to None",
 }
 
 
@@ -137,6 +139,8 @@ class Lowering(Definition):
     """Its results are copies of operands, so their infinities do not saturate."""
     pointwise: bool = False
     """Each output element depends on the same element of the operands alone, so it can run on packed data."""
+    axes: Rule | None = None
+    """Along which axes it can run on padded arrays, if it is not pointwise. See `axes.py`."""
     keep: tuple[str, ...] = ()
     """Operands that the precision policy leaves alone, such as the condition of `where`."""
     static: tuple[str, ...] = ()
@@ -206,9 +210,9 @@ def pointwise(*names: str, precision: Precision = Precision.PROMOTE, **options: 
     return lowering(*names, precision=precision, pointwise=True, **options)
 
 
-def primitive(fn: F) -> F:
+def primitive(fn: F, axes: Rule | None = None) -> F:
     """Register one of the IR's own ops, under the function's name."""
-    LOWERINGS[fn.__name__] = Lowering(fn, precision=Precision.EXACT)
+    LOWERINGS[fn.__name__] = Lowering(fn, precision=Precision.EXACT, axes=axes)
     return fn
 
 

@@ -83,6 +83,12 @@ def view(base: Array, offset: Array, order: Shape, view: Window, *, out: Type) -
 
 
 @primitive
+def view_all(base: Array, order: Shape, whole: Window, *, out: Type) -> Array:
+    """A view that fills its frame has no offset to pass."""
+    return view(base, np.int64(0), order, whole, out=out)  # type: ignore[arg-type]
+
+
+@primitive
 def update(base: Array, new: Array, offset: Array, order: Shape, view: Window) -> Array:
     stored = base.transpose(order)
     flat = _reinterpret(stored.ravel(), new.dtype)

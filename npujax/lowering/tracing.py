@@ -77,7 +77,7 @@ class Traced:
 
         self.apply = jax.jit(body, inline=True)
         with tracing():
-            self.apply.trace(*_abstract(op.operands))
+            self.jaxpr = self.apply.trace(*_abstract(op.operands)).jaxpr
 
 
 def traced(op: Op) -> Traced:

@@ -1,4 +1,4 @@
-"""From a recorded graph to an XLA executable."""
+"""From a recorded graph to StableHLO."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from npujax import graph as ir
@@ -19,15 +18,8 @@ from npujax.lowering.checks import OVERFLOW, Check, Flag
 from npujax.lowering.tracing import traced, tracing
 from npujax.precision import Precision, apply_policies
 from npujax.runtime import xla
-from npujax.runtime.executor import Outcome
-from npujax.runtime.metrics import counters
 from npujax.runtime.summation import split_sums
 from npujax.runtime.transposes import defer_transposes
-
-SMALL = 1 << 17
-"""A program whose arrays all have at most this many elements spends more time compiling than running."""
-LONG = 256
-"""Compiling this many nodes takes memory that is worth giving back."""
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
 
@@ -102,38 +94,3 @@ class Lowered:
             self.checks.append(("", OVERFLOW))
         report = [jnp.array([(flag.astype(jnp.int64), quoted) for flag, quoted in flags])] if flags else []
         return [values[output] for output in self.graph.outputs] + report
-
-
-class Program:
-    def __init__(self, graph: Graph, donated: tuple[int, ...], device: Any) -> None:
-        self._arguments = ir.packed_arguments(graph.inputs)
-        arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
-        lowered = Lowered(graph, [position for position, i in enumerate(arrays) if i in donated], device)
-        small = all(type_.size <= SMALL for type_ in lowered.graph.types())
-        self._checks, self._depends = lowered.checks, lowered.depends
-        with tracing():
-            self._executable = lowered.stablehlo.compile(xla.compiler_options(small))
-        counters.compiles += 1
-        if len(graph.nodes) >= LONG:
-            xla.release_compile_memory()
-        if (use := self._executable.memory_analysis()) is not None:
-            total = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-            xla.check_fits(f"a program of {len(graph.nodes)} ops", total - use.alias_size_in_bytes)
-
-    def __call__(self, data: Sequence[Any]) -> Outcome:
-        with jax.enable_x64(True):
-            outputs = self._executable(*self._arguments(data))
-        counters.executions += 1
-        if not self._checks or not (report := np.asarray(outputs.pop()))[:, 0].any():
-            return Outcome(outputs)
-        errors = {
-            i: check.error(f"{name.removesuffix('.default')}: {check.message.format(quoted)}")
-            for i, ((name, check), (failed, quoted)) in enumerate(zip(self._checks, report))
-            if failed and check != OVERFLOW
-        }
-        causes = ([error for i, error in errors.items() if checks >> i & 1] for checks in self._depends)
-        return Outcome(
-            [cause[0] if cause else output for output, cause in zip(outputs, causes)],
-            next(iter(errors.values()), None),
-            self._checks[-1][1] == OVERFLOW and bool(report[-1, 0]),
-        )

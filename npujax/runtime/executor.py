@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from npujax.graph import Graph
+from npujax.graph import Graph, Type
+
+MIN_DONATED = 64 << 10
+"""Smaller buffers are not worth a program of their own that reuses them."""
 
 
 class Outcome(NamedTuple):
@@ -16,6 +20,18 @@ class Outcome(NamedTuple):
     overflowed: bool = False
     warning: str | None = None
     """Given once the outputs are stored, since a filter may turn it into an exception."""
+
+
+def reusable(spare: Iterable[tuple[int, Type]], outputs: Iterable[Type]) -> tuple[int, ...]:
+    """The positions of the spare inputs, as far as there are outputs to take over their buffers."""
+    if not (large := [(position, type_) for position, type_ in spare if type_.nbytes >= MIN_DONATED]):
+        return ()
+    room, donated = Counter(outputs), []
+    for position, type_ in large:
+        room[type_] -= 1
+        if room[type_] >= 0:
+            donated.append(position)
+    return tuple(donated)
 
 
 class Executor(Protocol):

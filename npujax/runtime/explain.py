@@ -8,9 +8,9 @@ from typing import Any
 
 from npujax.config import settings
 from npujax.graph import Graph, render
-from npujax.graph.split import split
-from npujax.runtime import compiler, partition
-from npujax.runtime.recorder import recorder
+from npujax.runtime import capacity, compiler
+from npujax.runtime.pieces import schedule
+from npujax.runtime.recorder import Observed, recorder
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,14 +24,25 @@ class Explanation:
         return self._text or recorded or "No npu op was recorded. Are the tensors on the npu?"
 
 
-def _sections(graph: Graph, label: str) -> Iterator[str]:
-    yield f"== {label}recorded ==\n{(shown := render(graph))}"
-    if cuts := partition.cuts(graph, donates=False):
-        yield f"== {label}after partition ==\nNew pieces start at the nodes {cuts}. Equal ones are shown once."
-        for number, piece in enumerate(dict.fromkeys(piece.graph for piece in split(graph, cuts)), 1):
+def _recorded(run: Observed, label: str) -> Iterator[str]:
+    graph, data = run
+    yield f"== {label}recorded ==\n{render(graph)}"
+    cuts: tuple[int, ...] = ()
+    if (roomy := capacity.give_room(graph, data)) is not None:
+        graph, cuts = roomy.graph, roomy.cuts
+        yield f"== {label}after give_room ==\n{render(graph)}"
+    yield from _sections(graph, label, cuts)
+
+
+def _sections(graph: Graph, label: str, cuts: tuple[int, ...] = ()) -> Iterator[str]:
+    if (plan := schedule(graph, (), cuts)) is not None:
+        starts = list(plan.cuts)
+        yield f"== {label}after partition ==\nNew pieces start at the nodes {starts}. Equal ones are shown once."
+        for number, piece in enumerate(dict.fromkeys(piece.graph for piece in plan.pieces), 1):
+            yield f"== {label}piece {number}, recorded ==\n{render(piece)}"
             yield from _sections(piece, f"{label}piece {number}, ")
         return
-    lowered = compiler.Lowered(graph)
+    lowered, shown = compiler.Lowered(graph), render(graph)
     stages = [(name, render(stage)) for name, stage in compiler.stages(graph)]
     for name, text in stages + [(name, str(jaxpr)) for name, jaxpr in lowered.jaxprs.items()]:
         yield f"== {label}after {name} ==\n{'(no change)' if text == shown else text}"
@@ -46,7 +57,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """
     with recorder.lock, settings.configure(mode="graph"):
         recorder.flush()
-        with recorder.observing() as graphs:
+        with recorder.observing() as runs:
             _results = fn(*args, **kwargs)  # Held, so that they are the program's outputs.
-    labels = [f"program {n} of {len(graphs)}, " * (len(graphs) > 1) for n in range(1, len(graphs) + 1)]
-    return Explanation(graphs, "\n\n".join(text for pair in zip(graphs, labels) for text in _sections(*pair)))
+    labels = [f"program {n} of {len(runs)}, " * (len(runs) > 1) for n in range(1, len(runs) + 1)]
+    sections = (text for pair in zip(runs, labels) for text in _recorded(*pair))
+    return Explanation([run.graph for run in runs], "\n\n".join(sections))

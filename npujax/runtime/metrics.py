@@ -17,6 +17,8 @@ class Metrics:
     """Calls that ran on torch's CPU kernels, by op name."""
     reruns: int = 0
     """Graphs that failed as one program, and were run again op by op."""
+    cache_hits: int = 0
+    """XLA programs loaded from the cache on disk, and so not built."""
 
 
 counters = Metrics()

@@ -1,35 +1,78 @@
-"""Where to cut a graph that would take too long to compile as one program."""
+"""Where to cut a graph that would take too long to compile as one program. That follows from the graph alone."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from typing import NamedTuple
 
-from npujax.graph import Graph, Op
+import numpy as np
 
-MIN_NODES = 64
-"""A shorter graph compiles fast enough in one piece."""
+from npujax.graph import Graph
+from npujax.graph.repeats import Repeat, repeats
+from npujax.graph.split import split
+from npujax.runtime.tiers import is_light
+
+
+class _Limits(NamedTuple):
+    shortest: int
+    """A shorter period is taken several times over, so that a piece is worth a call."""
+    saving: int
+    """The nodes that sharing a piece has to spare the compiler."""
+    longest: int
+    """Past this length, compile time grows faster than the graph does."""
+
+
+_LIGHT, _HEAVY = _Limits(32, 48, 256), _Limits(64, 256, 512)
+"""A cut costs the time to store what crosses it, so a graph of large arrays is cut with more reluctance."""
+
+FUSION_REACH = 16
+"""A value that is used this soon after it is made would not have been stored, were it not for a cut."""
 MAX_REWRITES = 4
 MAX_ITERATIONS = 64
 ITERATIONS_PER_PIECE = 8
 """A loop of more than `MAX_ITERATIONS` is run in pieces of this many, which are mostly one program."""
 PLAIN_ITERATION = 1 / 8
 """What a pointwise op whose value is used once counts as."""
-MAX_CHANGED = 0.35
-MIN_GAP = 8
-"""Fewer unchanged nodes than this, between changed ones, are not worth a program of their own."""
-
-
-@functools.lru_cache(maxsize=64)
-def _first_ops(skeleton: Hashable) -> list[Op]:
-    """The ops of the first graph that had these op names, wired this way. The caller fills it."""
-    return []
 
 
 def _users(graph: Graph) -> Counter[int]:
     return Counter([*graph.outputs, *(arg for _, args in graph.nodes for arg in set(args))])
+
+
+def _narrowest(graph: Graph, first: int, last: int) -> int:
+    """The earliest cut from `first` to `last` that has the fewest bytes stored for its sake."""
+    types, made_at = graph.types(), {}
+    stored = np.zeros(len(graph.nodes) + 1)
+    for position, (_, args, results) in enumerate(graph.numbered()):
+        if first - FUSION_REACH <= position <= last + FUSION_REACH:
+            for arg in made_at.keys() & args:
+                if position - made_at[arg] <= FUSION_REACH:
+                    stored[made_at[arg] + 1 : position + 1] += types[arg].nbytes
+            made_at.update(dict.fromkeys(results, position))
+    return first + int(stored[first : last + 1].argmin())
+
+
+def _between_repeats(graph: Graph, limits: _Limits) -> list[int]:
+    """Where to cut a stack of layers, so that each is the same program."""
+
+    def shared(repeat: Repeat) -> tuple[int, int, int]:
+        """How long a piece is, how far apart two start, and how many there are."""
+        span, stride = repeat.stop - repeat.start, -(-limits.shortest // repeat.period) * repeat.period
+        return (stride, stride, span // stride) if span >= 2 * stride else (span - stride, stride, 2)
+
+    def saving(repeat: Repeat) -> int:
+        length, _, count = shared(repeat)
+        return length * (count - 1)
+
+    best = max(repeats([op for op, _ in graph.nodes]), key=saving, default=None)
+    if best is None or saving(best) < limits.saving:
+        return []
+    length, stride, count = shared(best)
+    first = _narrowest(graph, best.start, best.stop - stride * (count - 1) - length)
+    edges = {first + stride * turn + edge for turn in range(count) for edge in (0, length)}
+    return sorted(edges - {0, len(graph.nodes)})
 
 
 def _between_rewrites(graph: Graph) -> list[int]:
@@ -68,27 +111,22 @@ def _between_iterations(graph: Graph, limit: int) -> list[int]:
     return cuts
 
 
-def _around_changes(graph: Graph) -> list[int]:
-    """Where to cut a near copy of an earlier graph.
-
-    Each step of token-by-token decoding is a new graph, because its cache is one position longer. But only the
-    attention ops differ. Cut around those, it is a few pieces that all layers and steps share, and a new one.
-    """
-    ops = [op for op, _ in graph.nodes]
-    first = _first_ops(tuple((op.name, args) for op, args in graph.nodes))
-    first += ops[len(first) :]
-    changed = [position for position, op in enumerate(ops) if op is not first[position]]
-    if not 0 < len(changed) <= MAX_CHANGED * len(ops):
-        return []
-    gaps = [(a + 1, b) for a, b in itertools.pairwise([-1, *changed, len(ops)]) if b - a > MIN_GAP]
-    return [edge for gap in gaps for edge in gap if 0 < edge < len(ops)]
-
-
-def cuts(graph: Graph, *, donates: bool) -> list[int]:
-    """The positions of the nodes that start a new piece. As a rule there are none."""
-    found = _between_rewrites(graph)
-    if found or len(graph.nodes) < MIN_NODES:
+def _coarse_cuts(graph: Graph) -> list[int]:
+    length, limits = len(graph.nodes), _LIGHT if is_light(graph) else _HEAVY
+    if found := (length > limits.saving and _between_repeats(graph, limits)) or _between_rewrites(graph):
         return found
-    if _between_iterations(graph, MAX_ITERATIONS):
+    if length > limits.longest:
+        return [_narrowest(graph, length * 3 // 8, length * 5 // 8)]
+    if length >= MAX_ITERATIONS and _between_iterations(graph, MAX_ITERATIONS):
         return _between_iterations(graph, ITERATIONS_PER_PIECE)
-    return [] if donates else _around_changes(graph)
+    return []
+
+
+@functools.lru_cache(maxsize=256)
+def cuts(graph: Graph, given: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """The positions of the nodes that start a new piece, among them those `given`. A short graph has none."""
+    if not (coarse := given or _coarse_cuts(graph)):
+        return ()
+    pieces = zip([0, *coarse], split(graph, coarse))
+    finer = ([start, *(start + cut for cut in cuts(piece.graph))] for start, piece in pieces)
+    return tuple(itertools.chain(*finer))[1:]

@@ -11,14 +11,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from npujax.graph import Graph, Op
-from npujax.graph.split import split
-from npujax.runtime import partition, xla
-from npujax.runtime.compiler import Program
+from npujax.runtime import capacity, xla
+from npujax.runtime.executable import Program, build
 from npujax.runtime.executor import Outcome
 from npujax.runtime.metrics import counters
+from npujax.runtime.pieces import Schedule, schedule
 
 MAX_PROGRAMS = 1024
 MAX_AWAITED = 4096
@@ -27,7 +28,13 @@ MAX_AWAITED = 4096
 _REJECTIONS = (jax.errors.JaxRuntimeError, NotImplementedError, torch.OutOfMemoryError)
 """How XLA declines a program that is in order: it lacks the memory, or an op on this platform."""
 
-uncut = functools.lru_cache(maxsize=MAX_PROGRAMS)(Program)
+_program = functools.lru_cache(maxsize=MAX_PROGRAMS)(Program)
+
+
+def uncut(graph: Graph, donated: tuple[int, ...], device: Any) -> Program:
+    if (program := _program(graph, donated, device)).executable is None:
+        build([program])
+    return program
 
 
 def _run_alone(op: Op, operands: list[Any], device: Any) -> Outcome:
@@ -52,31 +59,60 @@ def run_each(graph: Graph, data: Sequence[Any], device: Any) -> Outcome:
         outcome = _run_alone(op, [values[arg] for arg in args], device)
         values += outcome.outputs
         error, overflowed = error or outcome.error, overflowed or outcome.overflowed
-    return Outcome([values[output] for output in graph.outputs], error, overflowed)
+    # A rollback passes on its operand, and two tensors may not own one buffer: one of them could donate it.
+    outputs = [values[output] for output in graph.outputs]
+    passed_on = {results[0] for op, _, results in graph.numbered() if op.name == "rollback"}
+    for i, output in enumerate(graph.outputs):
+        if output in passed_on and not isinstance(outputs[i], Exception):
+            outputs[i] = xla.put(np.array(outputs[i]), device)
+    return Outcome(outputs, error, overflowed)
+
+
+def _rerun(graph: Graph, data: Sequence[Any], device: Any, error: Exception) -> Outcome:
+    counters.reruns += 1
+    outcome = run_each(graph, data, device)
+    if isinstance(error, _REJECTIONS):
+        return outcome
+    return outcome._replace(
+        warning=f"A graph of {len(graph.nodes)} ops failed through a bug in npujax, and was run "
+        f"again op by op. Please report this:\n{''.join(traceback.format_exception(error))}"
+    )
 
 
 class Pieces:
-    def __init__(self, graph: Graph, cuts: Sequence[int], device: Any) -> None:
-        self._graph, self._device = graph, device
-        self._pieces = [(piece, compiled(piece.graph, (), device)) for piece in split(graph, cuts)]
+    def __init__(self, plan: Schedule, device: Any) -> None:
+        self._plan, self._device = plan, device
+        self._programs = [
+            _program(piece.graph, gifts, device) for piece, gifts in zip(plan.pieces, plan.donated)
+        ]
+        build(self._programs)
 
     def __call__(self, data: Sequence[Any]) -> Outcome:
-        values, overflowed = dict(enumerate(data)), False
-        for piece, program in self._pieces:
-            outcome = program([values[number] for number in piece.reads])
-            if outcome.error is not None:  # A piece cannot tell which later writes the error has to undo.
-                return run_each(self._graph, data, self._device)
+        numbers = [number for vector in self._plan.vectors for number in np.asarray(data[vector]).tolist()]
+        values, error, overflowed, warning = dict(enumerate([*data, *numbers])), None, False, None
+        for piece, program in zip(self._plan.pieces, self._programs):
+            inputs = [values[number] for number in piece.reads]
+            try:
+                lacking = error is not None and any(isinstance(x, Exception) for x in inputs)
+                outcome = run_each(piece.graph, inputs, self._device) if lacking else program(inputs)
+            except (
+                Exception
+            ) as failure:  # Earlier pieces have used up inputs, so only this one can run again.
+                outcome = _rerun(piece.graph, inputs, self._device, failure)
+            error, warning = error or outcome.error, warning or outcome.warning
             overflowed |= outcome.overflowed
             values.update(zip(piece.writes, outcome.outputs))
             for number in piece.last_reads:
                 del values[number]
-        return Outcome([values[number] for number in self._graph.outputs], None, overflowed)
+        return Outcome([values[number] for number in self._plan.graph.outputs], error, overflowed, warning)
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def compiled(graph: Graph, donated: tuple[int, ...], device: Any) -> Callable[[Sequence[Any]], Outcome]:
-    cuts = partition.cuts(graph, donates=bool(donated))
-    return Pieces(graph, cuts, device) if cuts else uncut(graph, donated, device)
+def compiled(
+    graph: Graph, donated: tuple[int, ...], device: Any, cuts: tuple[int, ...] = ()
+) -> Callable[[Sequence[Any]], Outcome]:
+    plan = schedule(graph, donated, cuts)
+    return uncut(graph, donated, device) if plan is None else Pieces(plan, device)
 
 
 class XlaExecutor:
@@ -92,21 +128,37 @@ class XlaExecutor:
 
     def run(self, graph: Graph, inputs: Sequence[Any], donated: tuple[int, ...], index: int) -> Outcome:
         device = xla.device(index)
+        if (roomy := capacity.give_room(graph, inputs)) is None:
+            return self._run(graph, inputs, donated, device)
+        data = [
+            capacity.fitted(x, t.shape, device) if t.shape else x for x, t in zip(inputs, roomy.graph.inputs)
+        ]
+        # A failed check quotes true lengths, so the graph is then run again as it is, and needs its inputs.
+        checked = any(op.may_fail for op, _ in graph.nodes)
+        donated = () if checked else tuple(i for i in donated if roomy.graph.inputs[i] is graph.inputs[i])
+        outcome = self._run(roomy.graph, data + roomy.numbers, donated, device, roomy.cuts)
+        if outcome.error is None or not checked:
+            return outcome._replace(outputs=roomy.results(outcome.outputs))
+        exact = [xla.put(np.asarray(x), device) if type(x) is capacity.Padded else x for x in inputs]
+        return self._run(graph, exact, (), device)
+
+    def _run(
+        self,
+        graph: Graph,
+        inputs: Sequence[Any],
+        donated: tuple[int, ...],
+        device: Any,
+        cuts: tuple[int, ...] = (),
+    ) -> Outcome:
         if len(xla.devices()) > 1:
             inputs = [xla.put(x, device) if getattr(x, "device", device) != device else x for x in inputs]
         try:
             with self.span("npujax::compile"):
-                program = compiled(graph, donated, device)
+                program = compiled(graph, donated, device, cuts)
             with self.span("npujax::execute"):
                 outcome = program(inputs)
         except Exception as error:
-            counters.reruns += 1
-            outcome = run_each(graph, inputs, device)
-            if not isinstance(error, _REJECTIONS):
-                outcome = outcome._replace(
-                    warning=f"A graph of {len(graph.nodes)} ops failed through a bug in npujax, and was run "
-                    f"again op by op. Please report this:\n{traceback.format_exc()}"
-                )
+            outcome = _rerun(graph, inputs, device, error)
         self._running += [weakref.ref(x) for x in outcome.outputs if isinstance(x, jax.Array)]
         return outcome
 

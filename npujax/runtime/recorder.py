@@ -6,22 +6,25 @@ import contextlib
 import dataclasses
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from npujax.config import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
+from npujax.graph.repeats import repeats
 from npujax.runtime.context import Context
-from npujax.runtime.executor import Executor, Outcome
+from npujax.runtime.executor import Executor, Outcome, reusable
 from npujax.runtime.interrupts import Deferred
 
 MAX_NODES = 4096
 """A trace that nobody reads is run at about this length."""
 MAX_UPLOADED = 512 << 20
 """Or when pending work may be keeping this many bytes of uploads alive."""
-MIN_DONATED = 64 << 10
-"""Smaller buffers are not worth a program of their own that reuses them."""
+
+
+class Observed(NamedTuple):
+    graph: Graph
+    inputs: list[Any]
 
 
 class Recorder:
@@ -33,14 +36,13 @@ class Recorder:
         self.trace = Trace()
         self.context = Context()
         self.index = 0  # The npu that new storages belong to and that recorded work is meant for.
-        self.observers: list[list[Graph]] = []  # Each is given every graph that runs.
+        self.observers: list[list[Observed]] = []  # Each is given every graph that runs.
         self.outside_work: list[
             Callable[[], None]
         ] = []  # Each finishes work of its own, such as collectives.
         self._uploaded = 0
         self._overflowed = False
-        self._last: Op | None = None
-        self._cut_at: Op | None = None
+        self._end = 0  # The length at which a trace that has reached MAX_NODES is run.
 
     @property
     def capturing(self) -> bool:
@@ -73,9 +75,9 @@ class Recorder:
                         self.index = outer
 
     @contextlib.contextmanager
-    def observing(self) -> Iterator[list[Graph]]:
+    def observing(self) -> Iterator[list[Observed]]:
         """Collect the graphs that run in a block, whose end also ends one."""
-        graphs: list[Graph] = []
+        graphs: list[Observed] = []
         self.observers.append(graphs)
         try:
             yield graphs
@@ -90,7 +92,6 @@ class Recorder:
 
     def record(self, op: Op, operands: Sequence[Value]) -> list[Value]:
         """Add the op of one call. What only carries data to it or from it goes straight to `trace`."""
-        self._last = op
         return self.trace.record(op, operands)
 
     def upload(self, array: Any) -> Value:
@@ -104,10 +105,10 @@ class Recorder:
             return
         if settings.current().mode == "eager" or self._uploaded > MAX_UPLOADED:
             self.flush()
-        elif length >= MAX_NODES and (self._last is self._cut_at or length >= MAX_NODES * 3 // 2):
-            # Cutting a loop at the same op each time gives the same graph each time.
-            self._cut_at = self._last
-            self.flush()
+        elif length >= MAX_NODES:
+            self._end = self._end or _end_of_the_layer(self.trace.ops)
+            if length >= self._end:
+                self.flush()
 
     def submit(self) -> None:
         """End the graph here, unless it is being captured."""
@@ -145,7 +146,7 @@ class Recorder:
             outcome = self._run(trace, outputs) if outputs or trace.effects else Outcome([])
             trace.effects.clear()  # They point back at it, and the cycle would keep their inputs alive.
             self.trace = Trace()
-            self._uploaded = 0
+            self._uploaded = self._end = 0
             if outcome.warning is not None:
                 warnings.warn(outcome.warning, RuntimeWarning, stacklevel=1)
             if outcome.error is not None:
@@ -154,13 +155,21 @@ class Recorder:
     def _run(self, trace: Trace, outputs: list[Value]) -> Outcome:
         outputs.sort(key=lambda value: (value.node.serial, value.index))  # type: ignore[union-attr]
         graph, inputs = link(trace, outputs)
+        data = [value.data for value in inputs]
         for seen in self.observers:
-            seen.append(graph)
-        outcome = self.executor.run(graph, [v.data for v in inputs], _donations(inputs, outputs), self.index)
+            seen.append(Observed(graph, data))
+        outcome = self.executor.run(graph, data, _donations(inputs, outputs), self.index)
         for value, result in zip(outputs, outcome.outputs):
             value.resolve(result)
         self._overflowed |= outcome.overflowed
         return outcome
+
+
+def _end_of_the_layer(ops: Sequence[Op]) -> int:
+    """Where the layer or loop step that is under way will end. A loop cut there is the same graph each time."""
+    going_on = [r for r in repeats(ops) if r.stop == len(ops) and r.stop - r.start >= 2 * r.period]
+    start, stop, period = min(going_on, default=(0, len(ops), 1))
+    return stop + (start - stop) % period
 
 
 def stale(error: Exception) -> Exception:
@@ -169,18 +178,8 @@ def stale(error: Exception) -> Exception:
 
 def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, ...]:
     """The inputs that in-place ops have replaced, as far as there are outputs to take over their buffers."""
-    spare = [
-        i for i, v in enumerate(inputs) if v.overwritten and not v.holders and v.type.nbytes >= MIN_DONATED
-    ]
-    if not spare:
-        return ()
-    room = Counter(value.type for value in outputs)
-    donated = []
-    for i in spare:
-        room[inputs[i].type] -= 1
-        if room[inputs[i].type] >= 0:
-            donated.append(i)
-    return tuple(donated)
+    spare = [(i, value.type) for i, value in enumerate(inputs) if value.overwritten and not value.holders]
+    return reusable(spare, (value.type for value in outputs))
 
 
 recorder = Recorder()

@@ -11,6 +11,8 @@ import jax
 import numpy as np
 import torch
 
+from npujax.runtime.tiers import Tier
+
 
 @functools.cache
 def devices() -> list[Any]:
@@ -46,13 +48,18 @@ _QUICK: dict[str, dict[str, Any]] = {
     # Together these halve the compile time of a small program. Large transposes run slower under them.
     "cpu": {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1},
 }
+_UNOPTIMISED: dict[str, dict[str, Any]] = {
+    # A third of the compile time again, for code that is three to five times slower.
+    "cpu": {"xla_backend_optimization_level": 0},
+}
 
 
 @functools.cache
-def compiler_options(quick: bool) -> dict[str, Any]:
+def compiler_options(tier: Tier) -> dict[str, Any]:
     """XLA adds and drops its tuning options without notice, so only those that it still knows are passed."""
     platform = device().platform
-    tuning = _TUNING.get(platform, {}) | (_QUICK.get(platform, {}) if quick else {})
+    tables = (_TUNING, _QUICK, _UNOPTIMISED)[: 1 + Tier.FULL - tier]
+    tuning = {name: value for table in tables for name, value in table.get(platform, {}).items()}
 
     def known(options: dict[str, Any]) -> bool:
         try:
@@ -71,6 +78,17 @@ def release_compile_memory() -> None:
     """glibc keeps what the compiler's threads have freed, hundreds of MB for a model, where no array can use it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def bytes_needed(executable: Any) -> int:
+    if (use := executable.memory_analysis()) is None:
+        return 0
+    return (
+        use.argument_size_in_bytes
+        + use.output_size_in_bytes
+        + use.temp_size_in_bytes
+        - use.alias_size_in_bytes
+    )
 
 
 def check_fits(what: str, nbytes: int) -> None:

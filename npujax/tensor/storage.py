@@ -154,8 +154,8 @@ def saturated(value: Value) -> Value:
 
 
 @functools.lru_cache(maxsize=16384)
-def _locate(held: Geometry, geometry: Geometry, offset: int) -> tuple[Type, tuple[object, ...]]:
-    """A view's type, and the static arguments with which `view` and `update` find it in a storage."""
+def _locate(held: Geometry, geometry: Geometry, offset: int) -> tuple[Type, tuple[object, ...], bool]:
+    """A view's type, the static arguments with which `view` and `update` find it, and whether it sees all."""
     dtype, shape, stride = geometry
     if offset * dtype.itemsize + extent(geometry) > extent(held):
         raise RuntimeError(
@@ -163,7 +163,7 @@ def _locate(held: Geometry, geometry: Geometry, offset: int) -> tuple[Type, tupl
             f"is out of bounds for its storage of {extent(held)} bytes"
         )
     place = window(tuple(shape), stride, offset, extent(held) // dtype.itemsize)
-    return type_of(geometry), (memory_order(held), place)
+    return type_of(geometry), (memory_order(held), place), place.frame == place.box
 
 
 def _view(value: Value, held: Geometry, geometry: Geometry, offset: int) -> Value:
@@ -171,7 +171,9 @@ def _view(value: Value, held: Geometry, geometry: Geometry, offset: int) -> Valu
         return value
     if 0 in geometry[1]:
         return emit("zeros", type_of(geometry))
-    type_, static = _locate(held, geometry, offset)
+    type_, static, whole = _locate(held, geometry, offset)
+    if whole:
+        return emit("view_all", type_, value, static=static)
     return emit("view", type_, value, scalar(offset), static=static)
 
 
@@ -201,5 +203,5 @@ def write(tensor: Tensor, value: Value) -> None:
     if geometry == held or fills(geometry, storage.nbytes):
         storage.assign(with_layout(_view(value, geometry, held, 0), layout))
     else:
-        _, static = _locate(held, geometry, offset)
+        _, static, _ = _locate(held, geometry, offset)
         storage.assign(emit("update", storage.type, storage.current(), value, scalar(offset), static=static))

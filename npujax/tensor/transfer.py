@@ -70,6 +70,8 @@ def to_jax(tensor: Tensor) -> jax.Array:
     with recorder.on(tensor.device.index):
         value = with_layout(read(tensor), None)
         array = recorder.fetch(value)
+        if not hasattr(array, "device"):  # It has room to grow, which is no part of its values.
+            return recorder.upload(np.array(array)).data
         value.hold()  # For good, so that no program takes over the buffer.
         return array
 

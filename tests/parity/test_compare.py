@@ -39,7 +39,7 @@ def forget_programs():
     calls._plans.clear()
     tracing._traced.cache_clear()
     programs.compiled.cache_clear()
-    programs.uncut.cache_clear()
+    programs._program.cache_clear()
 
 
 @contextlib.contextmanager
@@ -110,6 +110,7 @@ def test_a_fault_in_graph_mode_alone_is_traced_to_its_op(monkeypatch):
         return apply_policies(graph)
 
     apply_policies = compiler.apply_policies
+    monkeypatch.setenv("NPUJAX_CACHE", "off")
     monkeypatch.setattr(compiler, "apply_policies", miscompile)
     forget_programs()
     try:

@@ -15,6 +15,7 @@ import torch
 from jax import Array, lax
 from torch import Tensor
 
+from npujax.lowering.axes import labelled
 from npujax.lowering.registry import Dtypes, Typed, lowering
 from npujax.precision import Precision
 
@@ -80,6 +81,7 @@ def _gradients(cotangents: dict[int, Tensor], wanted: list[tuple[str, None]], /,
     grad=_gradients,
     meta=lambda query, values: query.new_empty((*query.shape[:-1], values.shape[-1])),
     precision=Precision.MATMUL,
+    axes=labelled(query="q_", keys="k_", values="k_", bias="qk", kept="qk", out="q_", tell="k"),
 )
 def attention(
     query: Array,
@@ -90,6 +92,7 @@ def attention(
     dropout: float,
     causal: bool,
     scale: float | None,
+    filled: Array | None = None,
 ) -> Array:
     """`bias` is added to the scores, or is true where they count. `kept` is the dropout mask."""
     keys, values = _per_query_head(keys, query), _per_query_head(values, query)
@@ -109,6 +112,8 @@ def attention(
         if causal:
             visible = jnp.arange(keys.shape[-2]) <= first + jnp.arange(count)[:, None]
             scores = jnp.where(visible, scores, -jnp.inf)
+        if filled is not None:
+            scores = jnp.where(jnp.arange(keys.shape[-2]) < filled, scores, -jnp.inf)
         weights = _weights(scores)
         if kept is not None:
             weights = jnp.where(rows(kept), weights * (1 / (1 - dropout) if dropout < 1 else 0), 0)

@@ -8,6 +8,7 @@ from jax import Array
 from npujax.lowering.aten.factories import segment_ids
 from npujax.lowering.aten.indexing import expect_indices, fetch
 from npujax.lowering.aten.scatter import store
+from npujax.lowering.axes import broadcast
 from npujax.lowering.checks import in_bounds, require
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -38,7 +39,12 @@ def _per(rows: Array, counts: Array) -> Array:
     return rows / jnp.maximum(counts, 1).astype(rows.dtype)[:, None]
 
 
-@lowering("embedding", precision=Precision.EXACT, meta=False)
+@lowering(
+    "embedding",
+    precision=Precision.EXACT,
+    meta=False,
+    axes=lambda indices, out, **_: broadcast([indices], out, 1),
+)
 def embedding(weight: Array, indices: Array, padding_idx: int, by_frequency: bool, sparse: bool) -> Array:
     return fetch(weight, (_rows("embedding", weight, indices),))
 

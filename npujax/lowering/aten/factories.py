@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from npujax.lowering.aten.arithmetic import quotient
+from npujax.lowering.axes import sized_by
 from npujax.lowering.primitives import cast
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision, compute_dtype
@@ -15,7 +16,7 @@ _NUMBERS = ("start", "end", "step", "base")
 _factory = {"precision": Precision.EXACT, "meta": False, "runtime": _NUMBERS, "keep": _NUMBERS}
 
 
-@lowering("npujax::arange", **_factory)
+@lowering("npujax::arange", axes=sized_by("length"), **_factory)
 def arange(start: Array, step: Array, length: int, dtype: np.dtype) -> Array:
     exact = jnp.int64 if dtype.kind in "iu" else jnp.float64
     return cast(cast(start, exact) + cast(step, exact) * jnp.arange(length, dtype=exact), dtype)

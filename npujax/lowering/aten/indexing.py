@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from npujax.lowering.axes import Link, Shaped, across, broadcast
 from npujax.lowering.checks import in_bounds, require
 from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
@@ -92,12 +93,28 @@ def advanced(x: Array, indices: Sequence[Array | None]) -> Place:
     return tuple(EVERYTHING if index is None else checked(axis, index) for axis, index in enumerate(indices))
 
 
-@lowering("npujax::index", precision=Precision.EXACT, meta=False)
+def _index_axes(x: Shaped, indices: Sequence[Shaped | None], out: Shaped) -> Iterator[Link]:
+    given = [index for index in indices if index is not None]
+    if len(given) == len(indices):
+        yield from broadcast(given, out, x.ndim - len(given))
+        yield from (Link([x[axis]], indices=index, wraps=True) for axis, index in enumerate(given))
+    yield from (Link([x[axis], out[axis]]) for axis in range(len(indices) - x.ndim, 0))
+
+
+@lowering("npujax::index", precision=Precision.EXACT, meta=False, axes=_index_axes)
 def index(x: Array, indices: Sequence[Array | None]) -> Array:
     return fetch(x, advanced(x, indices))
 
 
-@lowering("index_select", precision=Precision.EXACT, meta=False, target=Target.INDEXED)
+def _lookup_axes(x: Shaped, dim: int, index: Shaped, out: Shaped) -> Iterator[Link]:
+    """Of `index_select`, whose index is a vector, and of `gather`, whose index has the result's shape."""
+    if x.ndim and index.ndim:
+        yield from across(dim, x, out, *[index] * (index.ndim > 1))
+        yield Link([x[dim]], indices=index)
+        yield Link([index[dim], out[dim]])
+
+
+@lowering("index_select", precision=Precision.EXACT, meta=False, target=Target.INDEXED, axes=_lookup_axes)
 def index_select(x: Array, dim: int, index: Array) -> Array:
     expect_indices("index_select", index)
     rows = jnp.atleast_1d(x)
@@ -112,7 +129,7 @@ def index_select(x: Array, dim: int, index: Array) -> Array:
     return fetch(rows, place) if x.ndim else x
 
 
-@lowering("gather", precision=Precision.EXACT, target=Target.INDEXED)
+@lowering("gather", precision=Precision.EXACT, target=Target.INDEXED, axes=_lookup_axes)
 def gather(x: Array, dim: int, index: Array) -> Array:
     x, index = jnp.atleast_1d(x, index)
     return fetch(x.ravel(), elements(x, dim, index))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.axes import Link, Shaped, across, elementwise, sized_by
 from npujax.lowering.checks import require
 from npujax.lowering.domains import axis_of
 from npujax.lowering.primitives import cast
@@ -16,7 +19,7 @@ from npujax.precision import Precision
 Ints = tuple[int, ...]
 
 
-@lowering("clone", precision=Precision.EXACT)
+@lowering("clone", precision=Precision.EXACT, axes=elementwise)
 def copy(x: Array) -> Array:
     return x
 
@@ -29,12 +32,26 @@ def filler(op: str, value: Array, dtype: np.dtype) -> Array:
     return cast(value, dtype)
 
 
-@lowering("fill", precision=Precision.EXACT, shape_only=("self",), meta=False, target=Target.MAY_REPEAT)
+@lowering(
+    "fill",
+    axes=sized_by("x"),
+    precision=Precision.EXACT,
+    shape_only=("self",),
+    meta=False,
+    target=Target.MAY_REPEAT,
+)
 def fill(x: Type, value: Array) -> Array:
     return jnp.broadcast_to(filler("fill_", value, x.dtype), x.shape)
 
 
-@lowering("zero", precision=Precision.EXACT, shape_only=("self",), meta=False, target=Target.MAY_REPEAT)
+@lowering(
+    "zero",
+    axes=sized_by("x"),
+    precision=Precision.EXACT,
+    shape_only=("self",),
+    meta=False,
+    target=Target.MAY_REPEAT,
+)
 def zero(x: Type) -> Array:
     return jnp.zeros(x.shape, x.dtype)
 
@@ -48,9 +65,22 @@ def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     return jnp.where(mask, filler("masked_fill_", value, x.dtype), x)
 
 
-@lowering("cat", precision=Precision.EXACT, target=Target.APART)
-def cat(tensors: tuple[Array, ...], dim: int, *, out: Type) -> Array:
-    return jnp.concatenate([cast(x, out.dtype) for x in tensors if x.size], dim)
+def _cat_axes(tensors: tuple[Shaped, ...], dim: int, out: Shaped) -> Iterator[Link]:
+    first, *rest = (x for x in tensors if 0 not in x.shape)
+    yield from across(dim, out, first, *rest)
+    if first.shape[dim] > 1:
+        yield Link([first[dim], out[dim]], tell=bool(rest))
+
+
+@lowering("cat", precision=Precision.EXACT, target=Target.APART, axes=_cat_axes)
+def cat(tensors: tuple[Array, ...], dim: int, *, out: Type, filled: Array | None = None) -> Array:
+    parts = [cast(x, out.dtype) for x in tensors if x.size]
+    if filled is None:
+        return jnp.concatenate(parts, dim)
+    tail = jnp.concatenate(parts[1:], dim)
+    return lax.dynamic_update_slice_in_dim(
+        parts[0], tail, filled, dim % out.ndim, allow_negative_indices=False
+    )
 
 
 @lowering("flip", precision=Precision.EXACT)
@@ -85,12 +115,12 @@ def _diagonals(x: Array) -> Array:
     return lax.broadcasted_iota(jnp.int64, x.shape[-2:], 1) - lax.broadcasted_iota(jnp.int64, x.shape[-2:], 0)
 
 
-@lowering("tril", precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
+@lowering("tril", axes=elementwise, precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
 def tril(x: Array, diagonal: Array | int) -> Array:
     return jnp.where(_diagonals(x) <= diagonal, x, jnp.zeros_like(x))
 
 
-@lowering("triu", precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
+@lowering("triu", axes=elementwise, precision=Precision.EXACT, runtime=("diagonal",), keep=("diagonal",))
 def triu(x: Array, diagonal: Array | int) -> Array:
     return jnp.where(_diagonals(x) >= diagonal, x, jnp.zeros_like(x))
 

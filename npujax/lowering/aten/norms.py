@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.graph import Type
+from npujax.lowering.axes import Link, Shaped
 from npujax.lowering.domains import expect_float
 from npujax.lowering.registry import Dtypes, Typed, lowering
 
@@ -66,7 +67,11 @@ def _split_axes(name: str, x: Array, shape: Axes, **parameters: Array | None) ->
     return axes[: -len(shape)], axes[-len(shape) :]
 
 
-@lowering("native_layer_norm", meta=False, wide=(1, 2))
+def _leading_axes(x: Shaped, shape: Axes, out: tuple[Shaped, ...], **_: object) -> list[Link]:
+    return [Link([y[axis] for y in (x, *out)]) for axis in range(x.ndim - len(shape))]
+
+
+@lowering("native_layer_norm", meta=False, wide=(1, 2), axes=_leading_axes)
 def layer_norm(
     x: Array,
     shape: Axes,

@@ -12,6 +12,7 @@ import torch
 from jax import Array, lax
 
 from npujax.lowering.aten.arithmetic import Number, scaled
+from npujax.lowering.axes import labelled
 from npujax.lowering.checks import require
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -21,7 +22,7 @@ MAX_CHUNKS = 32
 """A batch is multiplied about `MAX_CHUNK` elements at a time, so widened or rounded factors stay in cache."""
 
 
-@lowering("mm.default", "bmm.default", precision=Precision.MATMUL)
+@lowering("mm.default", "bmm.default", precision=Precision.MATMUL, axes=labelled(a="bij", b="bjk", out="bik"))
 def mm(a: Array, b: Array) -> Array:
     chunks = min((a.size + b.size) // MAX_CHUNK, MAX_CHUNKS, len(a)) if a.ndim == b.ndim == 3 else 1
     if chunks < 4:
@@ -29,7 +30,12 @@ def mm(a: Array, b: Array) -> Array:
     return jnp.concatenate(list(map(jnp.matmul, jnp.array_split(a, chunks), jnp.array_split(b, chunks))))
 
 
-@lowering("addmm.default", "baddbmm.default", precision=Precision.MATMUL)
+@lowering(
+    "addmm.default",
+    "baddbmm.default",
+    precision=Precision.MATMUL,
+    axes=labelled(x="bik", a="bij", b="bjk", out="bik"),
+)
 def addmm(x: Array, a: Array, b: Array, *, beta: Number, alpha: Number) -> Array:
     # With beta = 0, torch does not read the addend, so a NaN in it stays out.
     return scaled(mm(a, b), alpha) + jnp.where(beta == 0, 0, scaled(x, beta))

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from npujax.graph import Type
+from npujax.lowering.axes import Fill, reducing
 from npujax.lowering.domains import axis_of
 from npujax.lowering.primitives import cast
 from npujax.lowering.registry import Target, lowering
@@ -40,7 +41,7 @@ def _count(x: Array, dims: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes(x, dims))
 
 
-@lowering("sum.dim_IntList", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
+@lowering("sum.dim_IntList", axes=reducing(Fill.ZERO), precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def sum_(x: Array, dims: Dims, keepdim: bool) -> Array:
     return x.sum(axes(x, dims))
 
@@ -55,7 +56,7 @@ def prod(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
     return x.prod(axes(x, dim))
 
 
-@lowering("mean", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
+@lowering("mean", axes=reducing(None), precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def mean(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return divide(x.sum(axes(x, dims), keepdims=True), _count(x, dims))
 
@@ -110,14 +111,14 @@ def _candidates(x: Array) -> Array:
     return ordered(x)
 
 
-@lowering("amax", target=Target.EXACT_DTYPE)
-@lowering("max.default")
+@lowering("amax", axes=reducing(Fill.LAST), target=Target.EXACT_DTYPE)
+@lowering("max.default", axes=reducing(Fill.LAST))
 def amax(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return _candidates(x).max(axes(x, dims))
 
 
-@lowering("amin", target=Target.EXACT_DTYPE)
-@lowering("min.default")
+@lowering("amin", axes=reducing(Fill.LAST), target=Target.EXACT_DTYPE)
+@lowering("min.default", axes=reducing(Fill.LAST))
 def amin(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return _candidates(x).min(axes(x, dims))
 
@@ -135,33 +136,33 @@ def _first(x: Array, value: Array, dim: int | None) -> Array:
     return jnp.where(found, position, x.shape[axis] - 1).min(axis)
 
 
-@lowering("argmax")
+@lowering("argmax", axes=reducing(Fill.LAST))
 def argmax(x: Array, dim: int | None, keepdim: bool) -> Array:
     return _first(x, amax(x, dim), dim)
 
 
-@lowering("argmin")
+@lowering("argmin", axes=reducing(Fill.LAST))
 def argmin(x: Array, dim: int | None, keepdim: bool) -> Array:
     return _first(x, amin(x, dim), dim)
 
 
-@lowering("max.dim")
+@lowering("max.dim", axes=reducing(Fill.LAST))
 def max_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     return amax(x, dim), argmax(x, dim, keepdim)
 
 
-@lowering("min.dim")
+@lowering("min.dim", axes=reducing(Fill.LAST))
 def min_dim(x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
     return amin(x, dim), argmin(x, dim, keepdim)
 
 
-@lowering("any", target=Target.ANY_DTYPE)
+@lowering("any", axes=reducing(Fill.LAST), target=Target.ANY_DTYPE)
 def any_(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     """Here an empty list of dims does mean none."""
     return (x != 0).any(() if dims == () else axes(x, dims))
 
 
-@lowering("all", target=Target.ANY_DTYPE)
+@lowering("all", axes=reducing(Fill.LAST), target=Target.ANY_DTYPE)
 def all_(x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
     return ~any_(x == 0, dims)
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.lowering.aten.reductions import ordered
+from npujax.lowering.axes import Fill, along
 from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
 
 
-@lowering("cumsum", precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
+@lowering("cumsum", axes=along(Fill.ZERO), precision=Precision.PROMOTE, target=Target.GIVES_DTYPE)
 def cumsum(x: Array, dim: int) -> Array:
     return jnp.cumsum(jnp.atleast_1d(x), dim)
 

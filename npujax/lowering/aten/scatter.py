@@ -21,6 +21,7 @@ from npujax.lowering.aten.indexing import (
     slices,
 )
 from npujax.lowering.aten.movement import filler
+from npujax.lowering.axes import Fill, Link, Shaped
 from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
 from npujax.precision import Precision
@@ -68,7 +69,15 @@ def _scatter(x: Array, dim: int, index: Array, source: Array, *reduction: Any) -
     return store(x.ravel(), elements(x, dim, index), source, *reduction)
 
 
-@lowering("scatter.src", "scatter.value", precision=Precision.EXACT, target=Target.INDEXED)
+def _scatter_axes(dim: int, index: Shaped, source: Shaped, **_: Any) -> list[Link]:
+    """Padding makes the last write again."""
+    alike = index.ndim and source.shape == index.shape
+    return [Link([index[dim], source[dim]], Fill.LAST)] if alike else []
+
+
+@lowering(
+    "scatter.src", "scatter.value", precision=Precision.EXACT, target=Target.INDEXED, axes=_scatter_axes
+)
 def scatter(x: Array, dim: int, index: Array, source: Array) -> Array:
     return _scatter(x, dim, index, source)
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from npujax.lowering.axes import Fill, along
 from npujax.lowering.domains import axis_of, on_floats
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -28,7 +29,7 @@ def _peak(x: Array, dim: int | None) -> Array:
     return x.max(_axis(x, dim), keepdims=True, initial=-jnp.inf)
 
 
-@lowering("_softmax")
+@lowering("_softmax", axes=along(Fill.LOWEST))
 @on_floats
 def softmax(x: Array, dim: int | None, half_to_float: bool = False) -> Array:
     weights = lax.exp(x - _peak(x, dim))
@@ -40,7 +41,7 @@ def softmax_backward(grad: Array, y: Array, dim: int | None, input_dtype: Any = 
     return y * (grad - _total(grad * y, dim))
 
 
-@lowering("_log_softmax")
+@lowering("_log_softmax", axes=along(None))
 @on_floats
 def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     shifted = x - _peak(x, dim)
@@ -52,7 +53,7 @@ def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: Any) -> A
     return grad - lax.exp(y) * _total(grad, dim)
 
 
-@lowering("_safe_softmax", precision=Precision.PROMOTE)
+@lowering("_safe_softmax", axes=along(Fill.LOWEST), precision=Precision.PROMOTE)
 def safe_softmax(x: Array, dim: int, dtype: Any = None) -> Array:
     """Zeros, and not NaN, for a row that is masked throughout."""
     return jnp.where(_peak(x, dim) == -jnp.inf, 0, softmax(x, dim))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax.lowering.aten.reductions import ordered
+from npujax.lowering.axes import broadcast
 from npujax.lowering.checks import require
 from npujax.lowering.domains import axis_of
 from npujax.lowering.registry import Target, lowering
@@ -154,7 +155,7 @@ def bucketize(x: Array, edges: Array, *, out_int32: bool, right: bool) -> Array:
     return searchsorted(edges, x, out_int32=out_int32, right=right, side=None, sorter=None)
 
 
-@lowering("isin.Tensor_Tensor", precision=Precision.COMPARE)
+@lowering("isin.Tensor_Tensor", precision=Precision.COMPARE, axes=lambda x, out, **_: broadcast([x], out))
 def isin(x: Array, candidates: Array, *, invert: bool) -> Array:
     x, candidates = x.ravel(), candidates.ravel()
     if candidates.size <= FEW:

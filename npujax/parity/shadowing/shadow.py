@@ -87,7 +87,7 @@ class Shadow(Interceptor):
         before = {id(x): self.twins.find(x) for x in call.targets}
         state = random_state(call, "npu")
         try:
-            with recorder.observing() as graphs:
+            with recorder.observing() as runs:
                 returned = call()
         except Exception as error:
             self._raised = repr(error), Row(len(self.rows), call.op.name(), site, described, (), "unchecked")
@@ -100,7 +100,9 @@ class Shadow(Interceptor):
 
         row = Row(len(self.rows), sys.intern(call.op.name()), site, described, _describe(written))
         self.rows.append(row)
-        judge = self._judge(row, call, inputs, results, drew, inner_precision(call, graphs))
+        judge = self._judge(
+            row, call, inputs, results, drew, inner_precision(call, (run.graph for run in runs))
+        )
         upstream = max(histories, key=lambda h: (h.after_fault, h.error), default=History())
         outcomes = {} if judge is None else self._assess(row, judge, results, twins, upstream)
         for i, x in enumerate(written):

@@ -1,0 +1,137 @@
+"""One XLA executable: loading it from the cache or building it, and calling it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+
+from npujax import graph as ir
+from npujax.graph import Graph
+from npujax.lowering.checks import OVERFLOW
+from npujax.lowering.tracing import tracing
+from npujax.runtime import cache, tiers, xla
+from npujax.runtime.compiler import Lowered
+from npujax.runtime.executor import Outcome
+from npujax.runtime.metrics import counters
+
+LONG = 256
+"""Compiling this many nodes takes memory that is worth giving back."""
+MAX_THREADS = 8
+PATIENCE = 3.0
+"""The seconds after which someone at a terminal is told what they are waiting for."""
+
+
+class Program:
+    """It can be called once `build` has seen it."""
+
+    def __init__(self, graph: Graph, donated: tuple[int, ...], device: Any) -> None:
+        self.graph, self._device = graph, device
+        self._arguments = ir.packed_arguments(graph.inputs)
+        arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
+        self._donated = [position for position, i in enumerate(arrays) if i in donated]
+        self.executable: Any = None
+
+    def _entry(self) -> cache.Entry:
+        graph = self.graph
+        wiring = graph.inputs, [args for _, args in graph.nodes], graph.outputs
+        return cache.Entry((op for op, _ in graph.nodes), wiring, self._donated, cache.target(self._device))
+
+    def _accept(self, executable: Any, nbytes: int) -> None:
+        xla.check_fits(f"a program of {len(self.graph.nodes)} ops", nbytes)
+        self.executable = executable
+
+    def load(self) -> bool:
+        def restore(stored: Any) -> tuple[Any, int]:
+            code, nbytes, self._checks, self._depends = stored
+            with tracing():
+                return serialize_executable.deserialize_and_load(
+                    *code, self._device.client, [self._device]
+                ), nbytes
+
+        if (found := self._entry().load(restore)) is not None:
+            self._accept(*found)
+        return found is not None
+
+    def lower(self) -> Callable[[], None]:
+        """Do the part of a compile that is Python, and return the rest, which any thread can do."""
+        lowered, entry = Lowered(self.graph, self._donated, self._device), self._entry()
+        options = xla.compiler_options(tiers.tier_of(lowered.graph))
+        self._checks, self._depends = lowered.checks, lowered.depends
+
+        def finish() -> None:
+            with tracing():
+                executable = lowered.stablehlo.compile(options)
+            nbytes = xla.bytes_needed(executable)
+            entry.save(
+                lambda: (serialize_executable.serialize(executable), nbytes, self._checks, self._depends)
+            )
+            self._accept(executable, nbytes)
+
+        return finish
+
+    def __call__(self, data: Sequence[Any]) -> Outcome:
+        with jax.enable_x64(True):
+            outputs = self.executable(*self._arguments(data))
+        counters.executions += 1
+        if not self._checks or not (report := np.asarray(outputs.pop()))[:, 0].any():
+            return Outcome(outputs)
+        errors = {
+            i: check.error(f"{name.removesuffix('.default')}: {check.message.format(quoted)}")
+            for i, ((name, check), (failed, quoted)) in enumerate(zip(self._checks, report))
+            if failed and check != OVERFLOW
+        }
+        causes = ([error for i, error in errors.items() if checks >> i & 1] for checks in self._depends)
+        return Outcome(
+            [cause[0] if cause else output for output, cause in zip(outputs, causes)],
+            next(iter(errors.values()), None),
+            self._checks[-1][1] == OVERFLOW and bool(report[-1, 0]),
+        )
+
+
+@functools.cache
+def _explain_the_wait() -> None:
+    print("npujax: XLA is compiling a large graph. Each graph is compiled only once.", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[None]:
+    alarm = threading.Timer(PATIENCE, _explain_the_wait)
+    if sys.stderr is not None and sys.stderr.isatty() and threading.main_thread().is_alive():
+        alarm.start()
+    try:
+        yield
+    finally:
+        alarm.cancel()
+
+
+def build(programs: Iterable[Program]) -> None:
+    """XLA compiles on other threads, without the interpreter's lock, while this one lowers the next program."""
+    wanted = [program for program in dict.fromkeys(programs) if program.executable is None]
+    missing = [program for program in wanted if not program.load()]
+    counters.cache_hits += len(wanted) - len(missing)
+    if not missing:
+        return
+    started: list[Future[None]] = []
+    with _watched(), ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS), "npujax-compile") as pool:
+        for program in missing:
+            finish = program.lower()
+            counters.compiles += 1
+            # Once the main thread has ended, as it has in an `atexit` function, a pool takes no more work.
+            if program is missing[-1] or not threading.main_thread().is_alive():
+                finish()
+            else:
+                started.append(pool.submit(finish))
+    for compiling in started:
+        compiling.result()
+    if sum(len(program.graph.nodes) for program in missing) >= LONG:
+        xla.release_compile_memory()
