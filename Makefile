@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PEERS := .venv-torchax
+RELEASE := d5d49fa
+RELEASED := $(VENV)/release-$(RELEASE)
 
 .PHONY: demo test test-slow lint conformance bench
 
@@ -25,15 +27,19 @@ lint: $(READY)
 conformance: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m conformance.sweep --jobs 2 $(ARGS)
 
-bench: $(READY) $(PEERS)/.ready
+bench: $(READY) $(PEERS)/.ready $(RELEASED)
 	$(BIN)/pip install -q -e ".[bench]"
-	$(BIN)/python -m benchmarks --torchax-python $(PEERS)/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.first_run --release $(RELEASED)
+	$(BIN)/python -m benchmarks --release $(RELEASED) --torchax-python $(PEERS)/bin/python $(ARGS)
 	$(BIN)/python -m benchmarks.overheads
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
 	touch $@
+
+$(RELEASED): | $(READY)
+	git archive --prefix $@/ $(RELEASE) | tar -x
 
 # torchax's release does not import on torch 2.13.
 $(PEERS)/.ready:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import report
+from benchmarks.release import environment
 
 NPU = ("npu compile", "npu graph", "npu eager")
 EVERYONE = ("torch eager", "Inductor", "torchax jit", "torchax eager", *NPU, "XLA matmul")
@@ -36,11 +36,14 @@ BUDGET = 4.0
 
 
 class Worker:
-    def __init__(self, contender: str, python: str) -> None:
-        environment = os.environ | {"NPUJAX_DISABLE": "0" if contender.startswith("npu") else "1"}
-        command = [python, "-m", "benchmarks.worker", contender]
+    def __init__(self, contender: str, args: argparse.Namespace) -> None:
+        name = contender.removeprefix(report.RELEASED)
+        python = args.torchax_python if name.startswith("torchax") else sys.executable
+        variables = {"NPUJAX_DISABLE": "0" if name.startswith("npu") else "1", "NPUJAX_CACHE": "off"}
+        command = [python, "-P", "-m", "benchmarks.worker", name]
+        env = environment(None if name == contender else args.release, **variables)
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
 
     def ask(self, **request: Any) -> dict[str, Any]:
         """Raises EOFError if the contender has died."""
@@ -52,10 +55,8 @@ class Worker:
 
 
 @contextlib.contextmanager
-def _workers(contenders: list[str], torchax_python: str) -> Iterator[dict[str, Worker]]:
-    workers = {
-        c: Worker(c, torchax_python if c.startswith("torchax") else sys.executable) for c in contenders
-    }
+def _workers(contenders: list[str], args: argparse.Namespace) -> Iterator[dict[str, Worker]]:
+    workers = {contender: Worker(contender, args) for contender in contenders}
     try:
         yield workers
     finally:
@@ -67,7 +68,7 @@ def _workers(contenders: list[str], torchax_python: str) -> Iterator[dict[str, W
 def measure(row: str, contenders: list[str], args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     workload, dtype = row.split("-")
     results: dict[str, Any] = {}
-    with _workers(contenders, args.torchax_python) as workers:
+    with _workers(contenders, args) as workers:
         reference = scratch / f"{workload}.npy"
         for name, worker in workers.items():
             try:
@@ -104,6 +105,9 @@ def main() -> int:
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--torchax-python", help="the interpreter of an environment that has torchax")
+    parser.add_argument(
+        "--release", type=Path, help="also run the source of an earlier release, in this folder"
+    )
     parser.add_argument("--json", type=Path, help="write every measurement here")
     parser.add_argument("--plot", type=Path, help="draw the inference rows here")
     args = parser.parse_args()
@@ -113,6 +117,7 @@ def main() -> int:
             contenders = [
                 c for c in ROWS[row] if c not in args.without and (args.torchax_python or "torchax" not in c)
             ]
+            contenders += [report.RELEASED + c for c in contenders if args.release and c in NPU]
             results[row] = measure(row, contenders, args, Path(scratch))
             print(report.details(row, results[row]), flush=True)
             if args.json:

@@ -1,12 +1,8 @@
-"""`python -m benchmarks.overheads`: recording, scaling, memory over a long run, and the disk cache."""
+"""`python -m benchmarks.overheads`: recording, scaling, and memory over a long run."""
 
 from __future__ import annotations
 
-import os
 import resource
-import subprocess
-import sys
-import tempfile
 import time
 import timeit
 
@@ -14,14 +10,6 @@ import torch
 from torch import nn
 
 import npujax
-
-FIRST_CALL = """
-import time, torch
-from benchmarks import contenders, workloads
-module, inputs = workloads.build("llama", torch.float32)
-step = contenders.CONTENDERS["npu graph"](module, list(inputs), False)
-start = time.perf_counter(); step(); print(time.perf_counter() - start)
-"""
 
 
 def _peak() -> float:
@@ -78,14 +66,6 @@ def long_runs() -> None:
             )
 
 
-def disk_cache() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        variables = {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-        command = [sys.executable, "-c", FIRST_CALL]
-        cold, warm = (float(subprocess.check_output(command, env=os.environ | variables)) for _ in range(2))
-    print(f"Llama's first call: {cold:.2f} s with an empty disk cache, {warm:.2f} s with a warm one")
-
-
 if __name__ == "__main__":
-    for measure in (recording, long_runs, scaling, disk_cache):
+    for measure in (recording, long_runs, scaling):
         measure()

@@ -8,6 +8,8 @@ from typing import Any
 
 Row = dict[str, dict[str, Any]]
 PEERS = ("torch eager", "Inductor", "torchax jit")
+RELEASED = "old "
+"""Starts the name of a contender that runs an earlier release."""
 
 
 def details(name: str, row: Row) -> str:
@@ -56,6 +58,11 @@ def ratios(results: dict[str, Row]) -> str:
         if (ours, "npu graph") in medians and theirs in medians:
             ratio = medians[theirs] / medians[ours, "npu graph"]
             lines.append(f"{ours} npu graph against {' '.join(theirs)}: {ratio:.2f}x")
+    for (name, contender), median in medians.items():
+        if (name, RELEASED + contender) in medians:
+            lines.append(
+                f"{name} {contender} takes {median / medians[name, RELEASED + contender]:.2f}x the release's time"
+            )
     return "\n".join(lines)
 
 

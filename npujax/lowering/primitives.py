@@ -38,6 +38,12 @@ def convert(x: Array, *, out: Type) -> Array:
 
 
 @primitive
+def fence(x: Array) -> Array:
+    """The same values, by a route that an optimiser does not follow. XLA drops its own barriers too early."""
+    return lax.select(lax.ne(x, x), jnp.full_like(x, np.nan), x)
+
+
+@primitive
 def round_hf32(x: Array, bits: int) -> Array:
     """Keep `bits` mantissa bits, to nearest with ties away from zero."""
     dropped = 23 - bits
@@ -59,7 +65,7 @@ def zeros(*, out: Type) -> Array:
 
 @primitive
 def unstack(x: Array) -> tuple[Array, ...]:
-    return tuple(lax.index_in_dim(x, i, keepdims=False) for i in range(len(x)))
+    return jnp.unstack(x)
 
 
 @_elementwise

@@ -7,6 +7,7 @@ outermost in memory to the innermost. The offset is a run-time argument.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,11 +21,14 @@ from npujax.lowering.registry import primitive
 def _corner(view: Window, offset: Array) -> list[Array]:
     """Where the box starts. Along an axis that it fills, that is known to be zero."""
     assert view.frame is not None
-    pitches = [math.prod(view.frame[axis + 1 :]) for axis in range(len(view.frame))]
-    return [
-        jnp.int64(0) if n == limit else lax.rem(lax.div(offset, jnp.int64(pitch)), jnp.int64(limit))
-        for n, limit, pitch in zip(view.box, view.frame, pitches)
-    ]
+    moves = [axis for axis, (n, limit) in enumerate(zip(view.box, view.frame)) if n < limit]
+    corner: list[Any] = [np.int64(0)] * len(view.frame)
+    for axis in moves:
+        pitch = np.int64(math.prod(view.frame[axis + 1 :]))
+        corner[axis] = lax.div(offset, pitch) if pitch > 1 else offset
+        if axis != moves[0]:
+            corner[axis] = lax.rem(corner[axis], np.int64(view.frame[axis]))
+    return corner
 
 
 def _squeezed(view: Window, offset: Array) -> tuple[Shape, Shape, list[Array]]:
@@ -43,6 +47,12 @@ def _addresses(view: Window, offset: Array) -> Array:
     return sum(steps, offset)
 
 
+def _stored(base: Array, order: Shape, dtype: np.dtype) -> Array:
+    """The storage's elements in memory order. The shape is left open, since each reshape is work to compile."""
+    stored = lax.transpose(base, order)
+    return stored if base.dtype == dtype else _reinterpret(stored.ravel(), dtype)
+
+
 def _reinterpret(flat: Array, dtype: np.dtype) -> Array:
     """The same bytes as another dtype, without those at the end that do not fill an element."""
     if flat.dtype == dtype:
@@ -57,13 +67,14 @@ def _reinterpret(flat: Array, dtype: np.dtype) -> Array:
     return flat.view(jnp.uint8) != 0 if dtype.kind == "b" else flat.view(dtype)
 
 
-def _take(flat: Array, view: Window, offset: Array) -> Array:
+def _take(stored: Array, view: Window, offset: Array) -> Array:
     """The view's elements, with its moving axes in memory order."""
     if view.frame == view.box:
-        return flat
+        return stored
     if view.frame is not None:
         frame, box, corner = _squeezed(view, offset)
-        return lax.dynamic_slice(flat.reshape(frame), corner, box, allow_negative_indices=False)
+        return lax.dynamic_slice(lax.reshape(stored, frame), corner, box, allow_negative_indices=False)
+    flat = stored.ravel()
     steps = [(view.shape[axis], view.stride[axis]) for axis in view.axes]
     spans = [1 + sum((n - 1) * step for n, step in steps[i:]) for i in range(len(steps) + 1)]
     if any(step < span for (_, step), span in zip(steps, spans[1:])):  # Rows overlap, as after `unfold`.
@@ -75,36 +86,41 @@ def _take(flat: Array, view: Window, offset: Array) -> Array:
     return x
 
 
+def _arranged(x: Array, view: Window) -> Array:
+    """From the view's elements in memory order to the view."""
+    moving = sorted(view.axes)
+    if moving != view.axes:
+        x = lax.transpose(lax.reshape(x, view.box[:-1]), np.argsort(view.axes).tolist())
+    if x.size == math.prod(view.shape):
+        return lax.reshape(x, view.shape)
+    return lax.broadcast_in_dim(lax.reshape(x, [view.shape[axis] for axis in moving]), view.shape, moving)
+
+
 @primitive
 def view(base: Array, offset: Array, order: Shape, view: Window, *, out: Type) -> Array:
-    x = _take(_reinterpret(base.transpose(order).ravel(), out.dtype), view, offset)
-    x = x.reshape(view.box[:-1]).transpose(np.argsort(view.axes))
-    return lax.broadcast_in_dim(x, view.shape, sorted(view.axes))
+    return _arranged(_take(_stored(base, order, out.dtype), view, offset), view)
 
 
 @primitive
-def view_all(base: Array, order: Shape, whole: Window, *, out: Type) -> Array:
-    """A view that fills its frame has no offset to pass."""
-    return view(base, np.int64(0), order, whole, out=out)  # type: ignore[arg-type]
+def view_all(base: Array, order: Shape, view: Window, *, out: Type) -> Array:
+    """A view that sees every element has no offset to pass."""
+    return _arranged(_stored(base, order, out.dtype), view)
 
 
 @primitive
 def update(base: Array, new: Array, offset: Array, order: Shape, view: Window) -> Array:
-    stored = base.transpose(order)
-    flat = _reinterpret(stored.ravel(), new.dtype)
+    x = _stored(base, order, new.dtype)
     new = new[tuple(slice(None) if axis in view.axes else 0 for axis in range(new.ndim))]
-    new = new.transpose(np.argsort(np.argsort(view.axes)))
+    new = lax.transpose(new, np.argsort(np.argsort(view.axes)).tolist())
     if view.frame is not None:
         frame, box, corner = _squeezed(view, offset)
-        flat = lax.dynamic_update_slice(
-            flat.reshape(frame), new.reshape(box), corner, allow_negative_indices=False
-        )
+        x = lax.dynamic_update_slice(x.reshape(frame), new.reshape(box), corner, allow_negative_indices=False)
     else:
-        flat = flat.at[_addresses(view, offset)].set(new, mode="promise_in_bounds")
-    flat = _reinterpret(flat.ravel(), base.dtype)
-    if len(flat) < base.size:
-        flat = jnp.concatenate([flat, stored.ravel()[len(flat) :]])
-    return flat.reshape(stored.shape).transpose(np.argsort(order))
+        x = x.ravel().at[_addresses(view, offset)].set(new, mode="promise_in_bounds")
+    if new.dtype != base.dtype:
+        x = _reinterpret(x.ravel(), base.dtype)
+        x = jnp.concatenate([x, _stored(base, order, base.dtype).ravel()[len(x) :]])
+    return lax.transpose(x.reshape([base.shape[axis] for axis in order]), np.argsort(order).tolist())
 
 
 @primitive

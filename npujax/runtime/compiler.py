@@ -18,6 +18,7 @@ from npujax.lowering.checks import OVERFLOW, Check, Flag
 from npujax.lowering.tracing import traced, tracing
 from npujax.precision import Precision, apply_policies
 from npujax.runtime import xla
+from npujax.runtime.fusing import fence_products
 from npujax.runtime.summation import split_sums
 from npujax.runtime.transposes import defer_transposes
 
@@ -29,7 +30,13 @@ def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     graph = ir.inline(graph)
     yield "inline", graph
     layouts = LAYOUT_PASSES if any(type_.layout is not None for type_ in graph.types()) else ()
-    passes: list[Callable[[Graph], Graph]] = [ir.prune, *layouts, apply_policies, ir.pack_scalars]
+    passes: list[Callable[[Graph], Graph]] = [
+        ir.prune,
+        *layouts,
+        apply_policies,
+        fence_products,
+        ir.pack_scalars,
+    ]
     for run in passes:
         graph = run(graph)
         yield run.__name__, graph

@@ -123,6 +123,7 @@ def build(programs: Iterable[Program]) -> None:
         return
     started: list[Future[None]] = []
     with _watched(), ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS), "npujax-compile") as pool:
+        missing.sort(key=lambda program: -len(program.graph.nodes))  # Nothing overlaps with the last.
         for program in missing:
             finish = program.lower()
             counters.compiles += 1

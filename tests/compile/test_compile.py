@@ -48,7 +48,7 @@ def test_a_warm_call_records_one_node(monkeypatch):
     compiled(x)
     monkeypatch.setattr(recorder, "observers", [graphs := []])
     compiled(x)
-    assert [len(graph.nodes) for graph in graphs] == [1]
+    assert [len(graph.nodes) for graph, _ in graphs] == [1]
 
 
 def test_half_chains_and_random_bits_are_equal():

@@ -57,6 +57,6 @@ def test_every_pass_leaves_a_valid_graph(monkeypatch):
     x[0].mul_(x[torch.tensor([1])][0] + 0.5)
     ((x * x).softmax(1) @ x.mT).std().item()
     assert graphs
-    for graph in graphs:
+    for graph, _ in graphs:
         for _, stage in compiler.stages(graph):
             ir.validate(stage)

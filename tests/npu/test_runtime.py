@@ -12,7 +12,7 @@ import torch_npu
 import npujax
 from against_cpu import assert_close
 from npujax.npu import hardware
-from npujax.runtime.compiler import Program
+from npujax.runtime.executable import Program
 
 
 def test_the_accelerator_api_agrees_with_torch_npu():
