@@ -39,7 +39,7 @@ $(READY): pyproject.toml
 	touch $@
 
 $(RELEASED): | $(READY)
-	git archive --prefix $@/ $(RELEASE) | tar -x
+	git archive --prefix $@/ $(RELEASE) npujax _npujax_boot.py _npujax_pytest.py | tar -x
 
 # torchax's release does not import on torch 2.13.
 $(PEERS)/.ready:

@@ -60,9 +60,8 @@ def ratios(results: dict[str, Row]) -> str:
             lines.append(f"{ours} npu graph against {' '.join(theirs)}: {ratio:.2f}x")
     for (name, contender), median in medians.items():
         if (name, RELEASED + contender) in medians:
-            lines.append(
-                f"{name} {contender} takes {median / medians[name, RELEASED + contender]:.2f}x the release's time"
-            )
+            ratio = median / medians[name, RELEASED + contender]
+            lines.append(f"{name} {contender} takes {ratio:.2f}x the release's time")
     return "\n".join(lines)
 
 

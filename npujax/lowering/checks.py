@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 
@@ -21,8 +22,9 @@ OVERFLOW = Check(FloatingPointError, "")
 """Not an error: it sets the chip's overflow flag."""
 
 
-Flag = tuple[Array, Array]
-"""Whether a check failed, and the number that its message quotes."""
+Flag = Array
+"""`PASSED`, or else the number that the check's message quotes."""
+PASSED = np.int64(-(2**63))
 
 _collected: contextvars.ContextVar[list[tuple[Check, Flag]]] = contextvars.ContextVar("checks")
 
@@ -44,9 +46,12 @@ def require(ok: ArrayLike, error: type[Exception], message: str, quoting: Array 
     bad = ~jnp.asarray(ok)
     if not bad.size:
         return
-    lowest = jnp.iinfo(jnp.int64).min
-    culprit = jnp.int64(0) if quoting is None else jnp.where(bad, quoting.astype(jnp.int64), lowest).max()
-    _collected.get().append((Check(error, message), (bad.any(), culprit)))
+    if quoting is None:
+        flag = lax.select(bad.any(), np.int64(0), PASSED)
+    else:
+        bad, quoted = jnp.broadcast_arrays(bad, lax.max(quoting.astype(jnp.int64), PASSED + 1))
+        flag = lax.reduce_max(lax.select(bad, quoted, lax.full_like(quoted, PASSED)), tuple(range(bad.ndim)))
+    _collected.get().append((Check(error, message), flag))
 
 
 def flag_overflow(overflowed: Array) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from npujax import graph as ir
 from npujax.formats import passes as layout
 from npujax.graph import Graph
 from npujax.lowering import registry
-from npujax.lowering.checks import OVERFLOW, Check, Flag
+from npujax.lowering.checks import OVERFLOW, PASSED, Check, Flag
 from npujax.lowering.tracing import traced, tracing
 from npujax.precision import Precision, apply_policies
 from npujax.runtime import xla
@@ -70,34 +70,37 @@ class Lowered:
     def program(self, *inputs: Array) -> list[Array]:
         values = list(inputs)
         flags: list[Flag] = []
-        overflows: list[Array] = []
+        overflows: list[Flag] = []
         depends = [0] * len(values)
-        failed = {0: jnp.bool_(False)}  # For a set of checks, whether any has.
 
-        def union(a: int, b: int) -> int:
-            if a | b not in failed:
-                failed[a | b] = failed[a] | failed[b]
-            return a | b
+        @functools.cache
+        def failed(checks: int) -> Array:
+            """Whether any of a set of checks has."""
+            members = (flag for number, flag in enumerate(flags) if checks >> number & 1)
+            return lax.ne(functools.reduce(lax.max, members, PASSED), PASSED)
 
         for op, args in self.graph.nodes:
             if op.name == "rollback":
                 old, new = args
-                values.append(jnp.where(failed[depends[new]], values[old], values[new]))
+                values.append(
+                    lax.select(failed(depends[new]), values[old], values[new])
+                    if depends[new]
+                    else values[new]
+                )
                 depends.append(depends[old])
                 continue
             function = traced(op)
             results, raised = function.apply(*[values[arg] for arg in args])
             if function.checks == (OVERFLOW,):
-                overflows.append(raised.pop()[0])
-            own = {1 << number: flag for number, (flag, _) in enumerate(raised, len(flags))}
-            failed |= own
+                overflows.append(raised.pop())
+            own = ((1 << len(raised)) - 1) << len(flags)
             values += results
-            depends += [functools.reduce(union, [*own, *(depends[arg] for arg in args)], 0)] * len(results)
+            depends += [functools.reduce(operator.or_, [depends[arg] for arg in args], own)] * len(results)
             flags += raised
             self.checks += [(op.name, check) for check in function.checks if check != OVERFLOW]
         self.depends = [depends[output] for output in self.graph.outputs]
         if overflows:
-            flags.append((functools.reduce(jnp.logical_or, overflows), jnp.int64(0)))
+            flags.append(functools.reduce(lax.max, overflows))
             self.checks.append(("", OVERFLOW))
-        report = [jnp.array([(flag.astype(jnp.int64), quoted) for flag, quoted in flags])] if flags else []
+        report = [lax.concatenate([lax.reshape(flag, (1,)) for flag in flags], 0)] if flags else []
         return [values[output] for output in self.graph.outputs] + report

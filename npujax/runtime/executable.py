@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,12 +17,14 @@ from jax.experimental import serialize_executable
 
 from npujax import graph as ir
 from npujax.graph import Graph
-from npujax.lowering.checks import OVERFLOW
+from npujax.lowering.checks import OVERFLOW, PASSED
 from npujax.lowering.tracing import tracing
 from npujax.runtime import cache, tiers, xla
 from npujax.runtime.compiler import Lowered
 from npujax.runtime.executor import Outcome
 from npujax.runtime.metrics import counters
+
+T = TypeVar("T")
 
 LONG = 256
 """Compiling this many nodes takes memory that is worth giving back."""
@@ -41,7 +43,7 @@ class Program:
         self._donated = [position for position, i in enumerate(arrays) if i in donated]
         self.executable: Any = None
 
-    def _entry(self) -> cache.Entry:
+    def entry(self) -> cache.Entry:
         graph = self.graph
         wiring = graph.inputs, [args for _, args in graph.nodes], graph.outputs
         return cache.Entry((op for op, _ in graph.nodes), wiring, self._donated, cache.target(self._device))
@@ -50,7 +52,7 @@ class Program:
         xla.check_fits(f"a program of {len(self.graph.nodes)} ops", nbytes)
         self.executable = executable
 
-    def load(self) -> bool:
+    def load(self, entry: cache.Entry) -> bool:
         def restore(stored: Any) -> tuple[Any, int]:
             code, nbytes, self._checks, self._depends = stored
             with tracing():
@@ -58,13 +60,13 @@ class Program:
                     *code, self._device.client, [self._device]
                 ), nbytes
 
-        if (found := self._entry().load(restore)) is not None:
+        if (found := entry.load(restore)) is not None:
             self._accept(*found)
         return found is not None
 
-    def lower(self) -> Callable[[], None]:
+    def lower(self, entry: cache.Entry) -> Callable[[], None]:
         """Do the part of a compile that is Python, and return the rest, which any thread can do."""
-        lowered, entry = Lowered(self.graph, self._donated, self._device), self._entry()
+        lowered = Lowered(self.graph, self._donated, self._device)
         options = xla.compiler_options(tiers.tier_of(lowered.graph))
         self._checks, self._depends = lowered.checks, lowered.depends
 
@@ -83,18 +85,18 @@ class Program:
         with jax.enable_x64(True):
             outputs = self.executable(*self._arguments(data))
         counters.executions += 1
-        if not self._checks or not (report := np.asarray(outputs.pop()))[:, 0].any():
+        if not self._checks or ((report := np.asarray(outputs.pop())) == PASSED).all():
             return Outcome(outputs)
         errors = {
             i: check.error(f"{name.removesuffix('.default')}: {check.message.format(quoted)}")
-            for i, ((name, check), (failed, quoted)) in enumerate(zip(self._checks, report))
-            if failed and check != OVERFLOW
+            for i, ((name, check), quoted) in enumerate(zip(self._checks, report))
+            if quoted != PASSED and check != OVERFLOW
         }
         causes = ([error for i, error in errors.items() if checks >> i & 1] for checks in self._depends)
         return Outcome(
             [cause[0] if cause else output for output, cause in zip(outputs, causes)],
             next(iter(errors.values()), None),
-            self._checks[-1][1] == OVERFLOW and bool(report[-1, 0]),
+            self._checks[-1][1] == OVERFLOW and bool(report[-1] != PASSED),
         )
 
 
@@ -114,25 +116,24 @@ def _watched() -> Iterator[None]:
         alarm.cancel()
 
 
+def _overlapped(jobs: Iterator[Callable[[], T]], count: int) -> list[T]:
+    """Run jobs on other threads while this one prepares the next. XLA works without the interpreter's lock."""
+    # Once the main thread has ended, as it has in an `atexit` function, a pool takes no more work.
+    if count < 2 or not threading.main_thread().is_alive():
+        return [job() for job in jobs]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS), "npujax-compile") as pool:
+        return [started.result() for started in [pool.submit(job) for job in jobs]]
+
+
 def build(programs: Iterable[Program]) -> None:
-    """XLA compiles on other threads, without the interpreter's lock, while this one lowers the next program."""
+    """The longest come first, since nothing overlaps with the last."""
     wanted = [program for program in dict.fromkeys(programs) if program.executable is None]
-    missing = [program for program in wanted if not program.load()]
-    counters.cache_hits += len(wanted) - len(missing)
-    if not missing:
-        return
-    started: list[Future[None]] = []
-    with _watched(), ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS), "npujax-compile") as pool:
-        missing.sort(key=lambda program: -len(program.graph.nodes))  # Nothing overlaps with the last.
-        for program in missing:
-            finish = program.lower()
-            counters.compiles += 1
-            # Once the main thread has ended, as it has in an `atexit` function, a pool takes no more work.
-            if program is missing[-1] or not threading.main_thread().is_alive():
-                finish()
-            else:
-                started.append(pool.submit(finish))
-    for compiling in started:
-        compiling.result()
-    if sum(len(program.graph.nodes) for program in missing) >= LONG:
-        xla.release_compile_memory()
+    entries = [(program, program.entry()) for program in sorted(wanted, key=lambda p: -len(p.graph.nodes))]
+    loaded = _overlapped((functools.partial(Program.load, *pair) for pair in entries), len(entries))
+    counters.cache_hits += sum(loaded)
+    if missing := [pair for pair, found in zip(entries, loaded) if not found]:
+        with _watched():
+            _overlapped((program.lower(entry) for program, entry in missing), len(missing))
+        counters.compiles += len(missing)
+        if sum(len(program.graph.nodes) for program, _ in missing) >= LONG:
+            xla.release_compile_memory()

@@ -132,7 +132,14 @@ class Growth:
 
     def _has_other_readers(self, value: int) -> bool:
         """Padding what a `cat` starts from would also pad those: the positions of a whole prompt, for one."""
-        return value not in self._turns and len(self._uses[value]) > 1 + (value >= len(self._data))
+        readers = [
+            position for position, slot in self._uses[value] if slot < len(self.graph.nodes[position][1])
+        ]
+        return value not in self._turns and sum(not self._sees_a_part(position) for position in readers) > 1
+
+    def _sees_a_part(self, position: int) -> bool:
+        op = self.graph.nodes[position][0]
+        return op.name == "view" and 2 * op.results[0].size <= op.operands[0].size
 
     def _neighbours(self, position: int, axis: Axis) -> list[Place]:
         op, values = self.graph.nodes[position][0], self.slots[position]

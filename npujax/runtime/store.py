@@ -57,25 +57,23 @@ class Store:
             complain(f"the cache in {self.folder} had a damaged entry")
             return None
         with contextlib.suppress(OSError):  # A folder that is read-only evicts nothing, so it needs no times.
-            path.touch()
+            os.utime(path)
         return stored[32:]
 
     def write(self, key: str, content: bytes) -> None:
         path = self.folder / f"{key}.npujax"
         draft = path.with_suffix(f".npujax-{uuid.uuid4().hex}")
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            try:
-                draft.touch(0o600, exist_ok=False)
-                draft.write_bytes(_checksum(key, content) + content)
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.write(_checksum(key, content) + content)
+            draft.replace(path)
             # Listing the folder is slow. The key serves as a die, so that on average it is done 64 times while
             # the folder fills, however many short processes fill it.
             if int(key[:8], 16) / 16**8 < 64 * (len(content) + _BLOCK) / MAX_BYTES:
                 self.trim(MAX_BYTES * 3 // 4)
         except OSError as error:
+            with contextlib.suppress(OSError):  # A draft that stays behind is evicted like an entry.
+                draft.unlink()
             complain(f"the cache in {self.folder} cannot be written ({error.strerror})")
 
     def sizes(self) -> dict[Path, int]:
