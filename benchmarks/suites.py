@@ -97,8 +97,8 @@ def remedy(device: str) -> Job:
     ids = transformers.AutoTokenizer.from_pretrained(name)("The house is wonderful.", return_tensors="pt")
 
     def job() -> list[Tensor]:
-        (run,) = npujax.compare(model, ids.input_ids).runs
-        return [torch.tensor(len(run.remedy.modules))]
+        remedy = npujax.compare(model, ids.input_ids).remedy
+        return [torch.tensor(len(remedy.modules))]
 
     return job
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from torch import nn
 
 from npujax.config import settings
+from npujax.config.notices import progress
 from npujax.parity import remedy
-from npujax.parity.records import Run
+from npujax.parity.records import OUT_OF_RANGE, Finding, Run
 from npujax.parity.report import Report
 from npujax.parity.runs.program import Program
+from npujax.parity.runs.scout import next_fault
 from npujax.parity.runs.trial import attempt
 from npujax.runtime.recorder import recorder
 
@@ -60,12 +63,23 @@ def _on_chip(program: Program, chip: str) -> Run:
         run = attempt(program)
         curable = run.finding is not None and remedy.is_curable(run.finding) and _has_half_ops(run)
         if run.finding is not None and curable and (paths := _callable_paths(program)):
-            run.remedy = remedy.search(
-                run.finding,
-                paths,
-                lambda cure: attempt(replace(program, prepare=cure.apply), thorough=False).finding,
-            )
+            run.remedy = _cure(program, run.finding, paths)
     return run
+
+
+def _cure(program: Program, finding: Finding, paths: set[str]) -> remedy.Remedy | None:
+    trials = itertools.count(1)
+
+    def try_out(cure: remedy.Remedy, sound_ops: int) -> Finding | None:
+        progress(f"looking for a remedy, trial {next(trials)}")
+        cured = replace(program, prepare=cure.apply)
+        fault = next_fault(cured, sound_ops) if finding.kind in OUT_OF_RANGE else None
+        return fault or attempt(cured, thorough=False).finding
+
+    try:
+        return remedy.search(finding, paths, try_out)
+    finally:
+        progress("")
 
 
 def _has_half_ops(run: Run) -> bool:

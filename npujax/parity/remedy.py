@@ -71,11 +71,12 @@ def _grown(modules: tuple[str, ...], path: str) -> tuple[str, ...]:
 
 
 def search(
-    finding: Finding, callable_paths: set[str], attempt: Callable[[Remedy], Finding | None]
+    finding: Finding, callable_paths: set[str], attempt: Callable[[Remedy, int], Finding | None]
 ) -> Remedy | None:
     """Add the module of each next fault until none is left, then drop those that turn out to be spare.
 
-    `attempt` runs the whole comparison again, so whatever is returned has passed it.
+    `attempt` gives None only for a remedy that has passed the whole comparison. It is also told how many of the
+    program's ops have had no fault so far.
     """
     trials = 0
 
@@ -85,8 +86,9 @@ def search(
             modules = _grown(modules, modules[-1])
         return modules
 
-    remedy = Remedy(grow((), finding.module))
-    while (left := attempt(remedy)) is not None:
+    remedy, left = Remedy(grow((), finding.module)), finding
+    while (fault := attempt(remedy, left.row.index if left.row else 0)) is not None:
+        left = fault
         trials += 1
         stuck = not is_curable(left) or any(_within(left.module, m) for m in remedy.modules)
         if stuck and not remedy.casts:
@@ -99,6 +101,6 @@ def search(
             remedy = Remedy(grow(remedy.modules, remedy.modules[-1] if stuck else left.module), remedy.casts)
     for path in remedy.modules[1:-1][: max(MAX_TRIALS - trials, 0)]:  # The first and the last were needed.
         smaller = Remedy(tuple(m for m in remedy.modules if m != path), remedy.casts)
-        if attempt(smaller) is None:
+        if attempt(smaller, 0) is None:
             remedy = smaller
     return remedy

@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 from npujax import graph as ir
+from npujax.config.notices import at_a_terminal
 from npujax.graph import Graph
 from npujax.lowering.checks import OVERFLOW, PASSED
 from npujax.lowering.tracing import tracing
@@ -102,13 +103,16 @@ class Program:
 
 @functools.cache
 def _explain_the_wait() -> None:
-    print("npujax: XLA is compiling a large graph. Each graph is compiled only once.", file=sys.stderr)
+    print(
+        "npujax: XLA is compiling a large graph. Later calls with the same shapes will not wait.",
+        file=sys.stderr,
+    )
 
 
 @contextlib.contextmanager
 def _watched() -> Iterator[None]:
     alarm = threading.Timer(PATIENCE, _explain_the_wait)
-    if sys.stderr is not None and sys.stderr.isatty() and threading.main_thread().is_alive():
+    if at_a_terminal() and threading.main_thread().is_alive():
         alarm.start()
     try:
         yield

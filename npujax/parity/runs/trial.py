@@ -54,7 +54,7 @@ def _rms(x: Tensor) -> float:
 
 
 @contextlib.contextmanager
-def _one_run() -> Iterator[None]:
+def one_run() -> Iterator[None]:
     with rewinding():
         yield
     gc.collect(1)  # A copy of the model may be part of a cycle, and the next is about to be made.
@@ -93,7 +93,7 @@ class Trial:
         self._expected = {name: widened(x.detach().cpu()) for name, x in results.items()}
 
     def _graph(self, mode: contextlib.AbstractContextManager[Any] | None = None) -> dict[str, Tensor]:
-        with _one_run():
+        with one_run():
             instance = self._program.instance("npu")
             with settings.Change(mode="graph"):
                 with mode or contextlib.nullcontext():
@@ -220,12 +220,12 @@ class Trial:
         """False if the npu could not finish. A program that fails on the CPU too raises."""
         failure = None
         try:
-            with _one_run():
+            with one_run():
                 self._eager()
         except Exception as error:
             failure = self._shadow.failure(error)
         try:
-            with _one_run():
+            with one_run():
                 self._cpu()
         except Exception as error:
             error.add_note("npujax.compare: this came from the reference run, on the CPU")
