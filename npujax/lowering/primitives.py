@@ -39,8 +39,9 @@ def convert(x: Array, *, out: Type) -> Array:
 
 @primitive
 def fence(x: Array) -> Array:
-    """The same values, by a route that an optimiser does not follow. XLA drops its own barriers too early."""
-    return lax.select(lax.ne(x, x), jnp.full_like(x, np.nan), x)
+    """The same fp16 values, by a route that LLVM cannot follow: one NaN becomes another. XLA's barriers end earlier."""
+    bits = lax.min(lax.bitcast_convert_type(x, jnp.uint16), np.uint16(0xFFFE))
+    return lax.bitcast_convert_type(bits, x.dtype)
 
 
 @primitive

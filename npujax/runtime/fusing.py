@@ -45,8 +45,9 @@ def _fuses_inside(op: Op) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _multiplies(op: Op) -> bool:
-    return any(name in _PRODUCTS for name, _ in _arithmetic(op))
+def _only_multiplies(op: Op) -> bool:
+    names = {name for name, _ in _arithmetic(op)}
+    return bool(names) and names <= _PRODUCTS
 
 
 def depends_on_the_optimiser(graph: Graph) -> bool:
@@ -63,13 +64,17 @@ def fence_products(graph: Graph) -> Graph:
     and makes the two one instruction that rounds once.
     """
 
+    def is_widened(builder: Builder, x: int) -> bool:
+        op, _ = builder.producers.get(x, (None, ()))
+        return op is not None and op.name == "convert" and op.operands[0].dtype == np.float16
+
     def rule(builder: Builder, op: Op, args: list[int]) -> Sequence[int]:
         results = builder.emit(op, args)
-        if op.name != "convert" or op.results[0].dtype != np.float16:
-            return results
-        source, _ = builder.producers.get(args[0], (None, ()))
-        if source is None or not source.pointwise or not _multiplies(source):
-            return results
-        return [builder.unary("fence", results[0], op.results[0])]
+        if op.name == "convert" and op.results[0].dtype == np.float16 and args[0] in builder.producers:
+            source, factors = builder.producers[args[0]]
+            floats = [x for x in factors if is_float(builder.types[x].dtype)]
+            if source.pointwise and all(is_widened(builder, x) for x in floats) and _only_multiplies(source):
+                return [builder.unary("fence", results[0], op.results[0])]
+        return results
 
     return rewrite(graph, rule) if any(type_.dtype == np.float16 for type_ in graph.types()) else graph
