@@ -68,7 +68,7 @@ class Program:
     def lower(self, entry: cache.Entry) -> Callable[[], None]:
         """Do the part of a compile that is Python, and return the rest, which any thread can do."""
         lowered = Lowered(self.graph, self._donated, self._device)
-        options = xla.compiler_options(tiers.tier_of(lowered.graph))
+        options = xla.options_for(tiers.tier_of(lowered.graph), lowered.stablehlo)
         self._checks, self._depends = lowered.checks, lowered.depends
 
         def finish() -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from npujax.graph import Graph
 from npujax.graph.repeats import Repeat, repeats
 from npujax.graph.split import split
-from npujax.runtime.tiers import is_light
+from npujax.runtime.tiers import is_light, is_small
 
 
 class _Limits(NamedTuple):
@@ -24,8 +24,8 @@ class _Limits(NamedTuple):
     """Past this length, compile time grows faster than the graph does."""
 
 
-_LIGHT, _HEAVY = _Limits(32, 48, 256), _Limits(64, 256, 512)
-"""A cut costs the time to store what crosses it, so a graph of large arrays is cut with more reluctance."""
+_LIGHT, _HEAVY = _Limits(16, 48, 256), _Limits(64, 512, 1536)
+"""Cutting a training step of large arrays at each layer slows it by about 5%, so that has to save seconds."""
 
 FUSION_REACH = 16
 """A value that is used this soon after it is made would not have been stored, were it not for a cut."""
@@ -112,7 +112,7 @@ def _between_iterations(graph: Graph, limit: int) -> list[int]:
 
 
 def _coarse_cuts(graph: Graph) -> list[int]:
-    length, limits = len(graph.nodes), _LIGHT if is_light(graph) else _HEAVY
+    length, limits = len(graph.nodes), _LIGHT if is_light(graph) or is_small(graph) else _HEAVY
     if found := (length > limits.saving and _between_repeats(graph, limits)) or _between_rewrites(graph):
         return found
     if length > limits.longest:

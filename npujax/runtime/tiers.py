@@ -24,8 +24,12 @@ def is_light(graph: Graph) -> bool:
     return work <= LIGHT * len(graph.nodes)
 
 
+def is_small(graph: Graph) -> bool:
+    return all(type_.size <= SMALL for type_ in graph.types())
+
+
 def tier_of(graph: Graph) -> Tier:
     """For a graph that is past the passes."""
     if is_light(graph) and not depends_on_the_optimiser(graph):
         return Tier.UNOPTIMISED
-    return Tier.QUICK if all(type_.size <= SMALL for type_ in graph.types()) else Tier.FULL
+    return Tier.QUICK if is_small(graph) else Tier.FULL

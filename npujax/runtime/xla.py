@@ -74,6 +74,14 @@ def compiler_options(tier: Tier) -> dict[str, Any]:
     return {"xla_allow_excess_precision": False, **tuning}
 
 
+def options_for(tier: Tier, program: jax.stages.Lowered) -> dict[str, Any]:
+    """With vectors of 512 bits, the full tier of jaxlib 0.10 computes arctangents that are simply wrong."""
+    options = compiler_options(tier)
+    if tier is Tier.FULL and ".atan" in program.as_text():
+        return {name: value for name, value in options.items() if name != "xla_cpu_prefer_vector_width"}
+    return options
+
+
 def release_compile_memory() -> None:
     """glibc keeps what the compiler's threads have freed, hundreds of MB for a model, where no array can use it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

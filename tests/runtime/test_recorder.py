@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import threading
 
@@ -6,20 +5,11 @@ import jax
 import pytest
 import torch
 
-import npujax
 from against_cpu import check
+from counting import counted
 from npujax.runtime import programs
 from npujax.runtime import recorder as runtime
 from processes import run
-
-
-@contextlib.contextmanager
-def counted():
-    torch.npu.synchronize()
-    before, counts = npujax.metrics(), {}
-    yield counts
-    after = npujax.metrics()
-    counts.update(compiles=after.compiles - before.compiles, executions=after.executions - before.executions)
 
 
 def test_graph_mode_fuses_and_eager_mode_does_not(mode):

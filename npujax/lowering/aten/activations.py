@@ -65,10 +65,17 @@ def elu_backward(
     return grad * jnp.where(x <= 0, input_scale * height, scale)
 
 
+_ERF_SATURATES = 3.7439211627767994
+"""From here on XLA's fp32 erf is 1 in some tiers and a little less in others, which `1 + erf` would show."""
+
+
 def _gelu_gate(x: Array, approximate: str) -> Array:
     """The normal distribution function, stretched to run from -1 to 1."""
     if approximate == "none":
-        return lax.erf(x * math.sqrt(0.5))
+        z = x * math.sqrt(0.5)
+        if z.dtype != jnp.float32:
+            return lax.erf(z)
+        return jnp.where(jnp.abs(z) >= _ERF_SATURATES, jnp.sign(z), lax.erf(z))
     if approximate == "tanh":
         return lax.tanh(_SQRT_2_OVER_PI * (x + _GELU_CUBIC * x**3))
     raise RuntimeError(f"gelu: approximate argument must be either none or tanh, not {approximate!r}")

@@ -32,6 +32,11 @@ def _sign(x: Array) -> Array:
     return x if x.dtype == bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
+def _tan(x: Array) -> Array:
+    """XLA takes this quotient in some tiers, and calls the C library in others."""
+    return lax.tan(x) if jnp.iscomplexobj(x) else lax.sin(x) / lax.cos(x)
+
+
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "acos": lax.acos,
     "acosh": lax.acosh,
@@ -62,7 +67,7 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "sinc": lambda x: jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)),
     "sinh": lax.sinh,
     "sqrt": lax.sqrt,
-    "tan": lax.tan,
+    "tan": _tan,
     "tanh": lax.tanh,
     "trunc": on_reals(jnp.trunc),
 }
