@@ -66,9 +66,16 @@ class Roomy(NamedTuple):
     """These set apart the nodes that need the true length, so that only they are compiled at each step."""
     outputs: list[tuple[Shape, tuple[int, ...]]]
     """The true shape of each, and its padded axes."""
+    passing: list[int]
+    """The positions of the outputs that do not keep their padding."""
 
-    def results(self, arrays: Sequence[Any]) -> list[Any]:
-        return [Padded(x, shape, axes) if axes else x for x, (shape, axes) in zip(arrays, self.outputs)]
+    def results(self, arrays: Sequence[Any], device: Any) -> list[Any]:
+        found = list(arrays)
+        for i, (shape, axes) in enumerate(self.outputs):
+            if axes and not isinstance(found[i], Exception):
+                padded = Padded(found[i], shape, axes)
+                found[i] = fitted(padded, shape, device) if i in self.passing else padded
+        return found
 
 
 def _capacities(growth: Growth) -> dict[int, dict[int, int]]:
@@ -225,7 +232,8 @@ class _Padder:
         outputs = [
             (self._growth.types[x].shape, tuple(sorted(self._capacity.get(x, ())))) for x in graph.outputs
         ]
-        return Roomy(roomy, self._numbers, cuts, outputs)
+        passing = [i for i, x in enumerate(graph.outputs) if x in self._growth.passing]
+        return Roomy(roomy, self._numbers, cuts, outputs, passing)
 
 
 def give_room(graph: Graph, data: Sequence[Any]) -> Roomy | None:

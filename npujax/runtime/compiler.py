@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from npujax import graph as ir
@@ -77,7 +78,7 @@ class Lowered:
         def failed(checks: int) -> Array:
             """Whether any of a set of checks has."""
             members = (flag for number, flag in enumerate(flags) if checks >> number & 1)
-            return lax.ne(functools.reduce(lax.max, members, PASSED), PASSED)
+            return lax.ne(functools.reduce(lax.max, members, jnp.int64(PASSED)), PASSED)
 
         for op, args in self.graph.nodes:
             if op.name == "rollback":

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental import serialize_executable
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from npujax import graph as ir
 from npujax.config.notices import at_a_terminal
@@ -55,11 +55,9 @@ class Program:
 
     def load(self, entry: cache.Entry) -> bool:
         def restore(stored: Any) -> tuple[Any, int]:
-            code, nbytes, self._checks, self._depends = stored
+            (code, takes, gives), nbytes, self._checks, self._depends = stored
             with tracing():
-                return serialize_executable.deserialize_and_load(
-                    *code, self._device.client, [self._device]
-                ), nbytes
+                return deserialize_and_load(code, takes, gives, self._device.client, [self._device]), nbytes
 
         if (found := entry.load(restore)) is not None:
             self._accept(*found)
@@ -75,9 +73,7 @@ class Program:
             with tracing():
                 executable = lowered.stablehlo.compile(options)
             nbytes = xla.bytes_needed(executable)
-            entry.save(
-                lambda: (serialize_executable.serialize(executable), nbytes, self._checks, self._depends)
-            )
+            entry.save(lambda: (serialize(executable), nbytes, self._checks, self._depends))
             self._accept(executable, nbytes)
 
         return finish

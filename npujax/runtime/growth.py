@@ -8,10 +8,10 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from npujax.graph import Graph, Op, substitute
+from npujax.graph import Graph, Op, Type, substitute
 from npujax.lowering import registry
 from npujax.lowering.axes import Axis, Link, Shaped, elementwise
 
@@ -19,6 +19,7 @@ Place = tuple[int, int]
 """The number of a value, and one of its axes."""
 
 VIEWS = ("view", "view_all")
+MAX_MASK_NODES = 32
 
 
 class Span(NamedTuple):
@@ -85,6 +86,7 @@ def links(op: Op, offset: int | None) -> dict[Axis, Link]:
         return {}
     shaped = [Shaped(slot, type_.shape) for slot, type_ in enumerate(types)]
     operands, results = shaped[: len(op.operands)], tuple(shaped[len(op.operands) :])
+    found: Iterable[Link]
     if op.name in VIEWS:
         found = () if offset is None else _view_links(op, offset)
     elif entry is not None and entry.axes is not None:
@@ -96,6 +98,10 @@ def links(op: Op, offset: int | None) -> dict[Axis, Link]:
     return {axis: link for link in found for axis in link.axes}
 
 
+def _is_mask(type_: Type) -> bool:
+    return type_.dtype == bool and type_.ndim == 2 and type_.shape[0] > 0 and type_.shape[1] > 1
+
+
 class Growth:
     """The growing axes of a graph, in groups whose lengths move together."""
 
@@ -103,11 +109,12 @@ class Growth:
         self.graph, self._data = graph, data
         self.groups: list[list[Place]] = []
         self.touched: set[int] = set()  # The positions of the nodes that meet a growing axis.
+        self.passing: set[int] = set()  # The values that lose their padding when the graph ends.
         self._seen: set[Place] = set()
         self._turns: dict[int, int] = {}  # For the result of a `cat`, how often it has been appended to.
 
     @functools.cached_property
-    def types(self) -> list[Any]:
+    def types(self) -> list[Type]:
         return self.graph.types()
 
     @functools.cached_property
@@ -152,10 +159,10 @@ class Growth:
         alike = [(x, self.types[x]) for x in values if self.types[x].ndim >= back]
         return [(x, t.ndim - back) for x, t in alike if t.shape[-back] == shape[-back] and t.layout is None]
 
-    def _spread(self, seed: Place, *, only_if_kept: bool = False) -> None:
-        """Add an axis and all that are tied to it. `only_if_kept` asks that one of them be an output's."""
+    def _spread(self, seed: Place, accept: Callable[[set[int]], bool] = bool) -> set[int]:
+        """Add an axis and all that are tied to it, if the values that have them are accepted. Returns those."""
         if seed in self._seen or self.types[seed[0]].layout is not None:
-            return
+            return set()
         self._seen.add(seed)
         group, touched = [seed], set()
         for value, axis in group:
@@ -164,9 +171,11 @@ class Growth:
                 new = dict.fromkeys(self._neighbours(position, Axis(slot, axis)))
                 group += [place for place in new if place not in self._seen]
                 self._seen.update(new)
-        if not only_if_kept or not {value for value, _ in group}.isdisjoint(self.graph.outputs):
-            self.groups.append(group)
-            self.touched |= touched
+        if not accept(values := {value for value, _ in group}):
+            return set()
+        self.groups.append(group)
+        self.touched |= touched
+        return values
 
     def length(self, place: Place) -> int:
         return self.types[place[0]].shape[place[1]]
@@ -204,15 +213,21 @@ class Growth:
         """`known` are the axes along which inputs are padded already."""
         appended: list[Place] = []
         filled: list[Place] = []
-        for position, (op, _) in enumerate(self.graph.nodes):
+        masks: list[Place] = []
+        for position, (op, args) in enumerate(self.graph.nodes):
             if op.name == "aten::cat":
                 appended += self._appended(position)
             elif op.name == "update":
                 filled += self._filled(position)
+            elif op.name in ("aten::all", "aten::sum.dim_IntList") and _is_mask(op.operands[0]):
+                masks.append((args[0], 1))
         for seed in (*known, *filled):
             self._spread(seed)
         for seed in appended:
-            self._spread(seed, only_if_kept=True)
+            self._spread(seed, lambda values: not values.isdisjoint(self.graph.outputs))
+        # A decoder that is given no mask makes one of ones at each step, and asks whether it hides anything.
+        for seed in masks if len(self.graph.nodes) <= MAX_MASK_NODES else ():
+            self.passing |= self._spread(seed, lambda values: min(values) >= len(self._data))
         if not (lengths := {self.length(group[0]) + step for group in self.groups for step in (-1, 0, 1)}):
             return
         # Beam search keeps its tokens in rows of their final length, and reads the part that it has filled.

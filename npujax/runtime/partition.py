@@ -43,7 +43,8 @@ def _users(graph: Graph) -> Counter[int]:
 
 def _narrowest(graph: Graph, first: int, last: int) -> int:
     """The earliest cut from `first` to `last` that has the fewest bytes stored for its sake."""
-    types, made_at = graph.types(), {}
+    types = graph.types()
+    made_at: dict[int, int] = {}
     stored = np.zeros(len(graph.nodes) + 1)
     for position, (_, args, results) in enumerate(graph.numbered()):
         if first - FUSION_REACH <= position <= last + FUSION_REACH:

@@ -138,7 +138,7 @@ class XlaExecutor:
         donated = () if checked else tuple(i for i in donated if roomy.graph.inputs[i] is graph.inputs[i])
         outcome = self._run(roomy.graph, data + roomy.numbers, donated, device, roomy.cuts)
         if outcome.error is None or not checked:
-            return outcome._replace(outputs=roomy.results(outcome.outputs))
+            return outcome._replace(outputs=roomy.results(outcome.outputs, device))
         exact = [xla.put(np.asarray(x), device) if type(x) is capacity.Padded else x for x in inputs]
         return self._run(graph, exact, (), device)
 

@@ -44,9 +44,13 @@ PADDED = {
     "attention": lambda x: (attend(x), attend(x, attn_mask=x[:, None, :, 0] > -1)),
     "causal attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "views": lambda x: (x[:, -1] + 1, x[1, 1:] + 1, x.mT.contiguous(), x[None].expand(3, -1, -1, -1).clone()),
-    "cat": lambda x: (torch.cat([x, x[:, :2], x[:, -1:]], 1), torch.cat([x, -x], 2)),
+    "cat": lambda x: (torch.cat([x, x[:, :2], x[:, -1:]], 1), torch.cat([x, -x], 2), x.diff(1, 1, x[:, :1])),
     "lookups": lambda x: (F.embedding(ids(x), x[0, :4] + 0), x[0, -1][ids(x)], x[:, -1].gather(1, ids(x))),
-    "positions": lambda x: (x[0, :, 0][ids(x)[0, :3] - 2], x.index_select(1, ids(x)[0, :3])),
+    "positions": lambda x: (
+        x[0, :, 0][ids(x)[0, :3] - 2],
+        x[:, ids(x)[0, :3]],
+        x.index_select(1, ids(x)[0, :3]),
+    ),
     "scatter": lambda x: x[:, 0].scatter(1, ids(x), ids(x).float()),
     "factories": lambda x: torch.ones_like(x).tril() * torch.arange(x.shape[1], device=x.device)[:, None] + x,
     "division": lambda x: 7 // (ids(x) + 1),
@@ -130,6 +134,14 @@ def test_a_cache_that_is_filled_in_place_compiles_once():
     with counted() as counts:
         check(fill, torch.randn(2, 5), torch.randn(2, 50, 5))
     assert counts["compiles"] <= 4
+
+
+def test_a_fresh_mask_of_each_length_compiles_once_and_keeps_no_padding():
+    with counted() as counts:
+        for length in range(2, 30):
+            mask = torch.ones(3, length, device="npu")
+            assert mask.bool().all() and storage_of(mask).value.data.shape == npujax.to_jax(mask).shape
+    assert counts["compiles"] == 1 and type(storage_of(mask).value.data) is not capacity.Padded
 
 
 def test_an_index_into_the_padding_is_out_of_bounds():

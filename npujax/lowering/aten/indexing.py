@@ -94,10 +94,10 @@ def advanced(x: Array, indices: Sequence[Array | None]) -> Place:
 
 
 def _index_axes(x: Shaped, indices: Sequence[Shaped | None], out: Shaped) -> Iterator[Link]:
-    given = [index for index in indices if index is not None]
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    yield from (Link([x[axis]], indices=index, wraps=True) for axis, index in given.items())
     if len(given) == len(indices):
-        yield from broadcast(given, out, x.ndim - len(given))
-        yield from (Link([x[axis]], indices=index, wraps=True) for axis, index in enumerate(given))
+        yield from broadcast(given.values(), out, x.ndim - len(given))
     yield from (Link([x[axis], out[axis]]) for axis in range(len(indices) - x.ndim, 0))
 
 

@@ -68,7 +68,9 @@ def masked_fill(x: Array, mask: Array, value: Array) -> Array:
 def _cat_axes(tensors: tuple[Shaped, ...], dim: int, out: Shaped) -> Iterator[Link]:
     first, *rest = (x for x in tensors if 0 not in x.shape)
     yield from across(dim, out, first, *rest)
-    if first.shape[dim] > 1:
+    if rest and first.shape[dim] == 1 < rest[-1].shape[dim]:
+        yield Link([rest[-1][dim], out[dim]])
+    elif first.shape[dim] > 1:
         yield Link([first[dim], out[dim]], tell=bool(rest))
 
 
@@ -76,7 +78,8 @@ def _cat_axes(tensors: tuple[Shaped, ...], dim: int, out: Shaped) -> Iterator[Li
 def cat(tensors: tuple[Array, ...], dim: int, *, out: Type, filled: Array | None = None) -> Array:
     parts = [cast(x, out.dtype) for x in tensors if x.size]
     if filled is None:
-        return jnp.concatenate(parts, dim)
+        whole = jnp.concatenate(parts, dim)  # Longer than the result, if the last part is padded.
+        return whole if whole.shape == out.shape else lax.slice(whole, (0,) * out.ndim, out.shape)
     tail = jnp.concatenate(parts[1:], dim)
     return lax.dynamic_update_slice_in_dim(
         parts[0], tail, filled, dim % out.ndim, allow_negative_indices=False
