@@ -13,6 +13,7 @@ from npujax.backend.private import tree_leaves, tree_map
 from npujax.graph import Op, Type
 from npujax.lowering import registry
 from npujax.lowering.axes import Axis
+from npujax.lowering.tracing import collector_paused
 from npujax.runtime import cache
 from npujax.runtime.growth import arguments, links
 
@@ -68,7 +69,8 @@ def answer(question: str, trace: Callable[[Op], Any], op: Op) -> Any:
             if op.results
             else tree_map(lambda x: x._replace(shape=shapes.pop(0)), found, is_leaf=_is_type)
         )
-    found = cache.remembered(question, trace, op)
+    with collector_paused():
+        found = cache.remembered(question, trace, op)
     results = op.results or tuple(tree_leaves(found, is_leaf=_is_type))
     if results and all(map(_is_type, results)):
         if len(_latest) >= MAX_OUTLINES:

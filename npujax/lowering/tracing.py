@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +32,18 @@ def tracing() -> Iterator[None]:
         jax.disable_jit(False),
     ):
         yield
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes enough objects to set off full collections, which take 0.3 s each with torch imported."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _abstract(types: Sequence[Type]) -> list[jax.ShapeDtypeStruct]:

@@ -19,7 +19,7 @@ from npujax import graph as ir
 from npujax.config.notices import at_a_terminal
 from npujax.graph import Graph
 from npujax.lowering.checks import OVERFLOW, PASSED
-from npujax.lowering.tracing import tracing
+from npujax.lowering.tracing import collector_paused, tracing
 from npujax.runtime import cache, tiers, xla
 from npujax.runtime.compiler import Lowered
 from npujax.runtime.executor import Outcome
@@ -132,7 +132,7 @@ def build(programs: Iterable[Program]) -> None:
     loaded = _overlapped((functools.partial(Program.load, *pair) for pair in entries), len(entries))
     counters.cache_hits += sum(loaded)
     if missing := [pair for pair, found in zip(entries, loaded) if not found]:
-        with _watched():
+        with _watched(), collector_paused():
             _overlapped((program.lower(entry) for program, entry in missing), len(missing))
         counters.compiles += len(missing)
         if sum(len(program.graph.nodes) for program, _ in missing) >= LONG:
