@@ -21,7 +21,7 @@ from npujax.lowering import registry
 from npujax.lowering.axes import Axis, Fill, Link
 from npujax.precision import Policy
 from npujax.runtime import xla
-from npujax.runtime.growth import VIEWS, Growth, links, pitches
+from npujax.runtime.growth import STARTERS, VIEWS, Growth, links, pitches
 
 MIN_CAPACITY = 128
 CHEAP = 4 << 20
@@ -238,6 +238,9 @@ class _Padder:
 
 def give_room(graph: Graph, data: Sequence[Any]) -> Roomy | None:
     """The graph with its growing axes padded, if it has any."""
+    known = [(i, axis) for i, x in enumerate(data) if type(x) is Padded for axis in x.axes]
+    if not known and STARTERS.isdisjoint([op.name for op, _ in graph.nodes]):
+        return None
     growth = Growth(graph, data)
-    growth.find([(i, axis) for i, x in enumerate(data) if type(x) is Padded for axis in x.axes])
+    growth.find(known)
     return _Padder(growth).run() if growth.groups else None

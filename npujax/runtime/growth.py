@@ -20,6 +20,9 @@ Place = tuple[int, int]
 
 VIEWS = ("view", "view_all")
 MAX_MASK_NODES = 32
+_MASK_TESTS = ("aten::all", "aten::sum.dim_IntList")
+STARTERS = frozenset(("aten::cat", "update", *_MASK_TESTS))
+"""Without one of these ops or a padded input, nothing in a graph grows."""
 
 
 class Span(NamedTuple):
@@ -219,7 +222,7 @@ class Growth:
                 appended += self._appended(position)
             elif op.name == "update":
                 filled += self._filled(position)
-            elif op.name in ("aten::all", "aten::sum.dim_IntList") and _is_mask(op.operands[0]):
+            elif op.name in _MASK_TESTS and _is_mask(op.operands[0]):
                 masks.append((args[0], 1))
         for seed in (*known, *filled):
             self._spread(seed)

@@ -179,7 +179,7 @@ def stale(error: Exception) -> Exception:
 def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, ...]:
     """The inputs that in-place ops have replaced, as far as there are outputs to take over their buffers."""
     spare = [(i, value.type) for i, value in enumerate(inputs) if value.overwritten and not value.holders]
-    return reusable(spare, (value.type for value in outputs))
+    return reusable(spare, (value.type for value in outputs)) if spare else ()
 
 
 recorder = Recorder()

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import npujax
+from npujax.config import notices
 from npujax.dispatch import calls
 from npujax.lowering import registry, tracing
 from npujax.parity.measures import measure
@@ -187,6 +188,14 @@ def test_an_overflow_gets_a_remedy_that_works(chip, kind):
         cured = report.remedy.apply(model).npu()(X.half().npu())
         assert not recorder.overflow_flag(clear=False)
     torch.testing.assert_close(cured.cpu().float(), expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_search_for_a_remedy_shows_its_progress_at_a_terminal(monkeypatch, capsys, terminal):
+    monkeypatch.setattr(notices, "at_a_terminal", lambda: terminal)
+    assert npujax.compare(Net(Energy()).half(), X.half()).remedy.modules == ("middle",)
+    shown = capsys.readouterr().err
+    assert ("trial 1" in shown, shown.endswith("\x1b[K")) == (terminal, terminal)
 
 
 @pytest.mark.parametrize(
