@@ -22,6 +22,7 @@ from npujax.runtime import xla
 from npujax.runtime.fusing import fence_products
 from npujax.runtime.summation import split_sums
 from npujax.runtime.transposes import defer_transposes
+from npujax.runtime.vectors import store_vectors
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
 
@@ -54,15 +55,17 @@ class Lowered:
         *_, (_, self.graph) = stages(graph)
         self.checks: list[tuple[str, Check]] = []
         self.depends: list[int] = []  # For each output, a bit for each check.
-        placement = jax.sharding.SingleDeviceSharding(device or xla.device())
+        device = device or xla.device()
+        placement = jax.sharding.SingleDeviceSharding(device)
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
         jit = functools.partial(jax.jit, donate_argnums=donated, keep_unused=True, out_shardings=placement)
         entries = (registry.find(op.name) for op, _ in self.graph.nodes)
         convolves = any(entry and entry.precision is Precision.CONV for entry in entries)
+        wanted = {split_sums: True, defer_transposes: convolves, store_vectors: device.platform == "cpu"}
         with tracing():
             program = jit(self.program).trace(*inputs)
             self.jaxprs = {"lowering": program.jaxpr}  # After each stage.
-            for rewrite in (split_sums, defer_transposes) if convolves else (split_sums,):
+            for rewrite in filter(wanted.get, wanted):
                 if (rewritten := rewrite(program.jaxpr)) is not None:
                     program = jit(rewritten).trace(*inputs)
                 self.jaxprs[rewrite.__name__] = program.jaxpr
