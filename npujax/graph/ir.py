@@ -75,6 +75,10 @@ class Op:
     body: Graph | None = None
     """The definition of a captured op, such as a compiled graph."""
 
+    @property
+    def is_random(self) -> bool:
+        return any(name == "rng" for name, _ in self.kwargs)
+
     def interned(self) -> Op:
         # By repr, since 1, 1.0 and True are equal but are different arguments, and NaN is not equal to NaN.
         static = repr((self.args, self.kwargs))

@@ -32,6 +32,11 @@ def cast(x: Array, dtype: Any) -> Array:
     return x.astype(compute_dtype(dtype)).astype(dtype)
 
 
+def tangent(x: Array) -> Array:
+    """For `lax.tan`, XLA takes this quotient in some tiers and calls the C library in others."""
+    return lax.tan(x) if jnp.iscomplexobj(x) else lax.sin(x) / lax.cos(x)
+
+
 @primitive
 def convert(x: Array, *, out: Type) -> Array:
     return cast(x, out.dtype)

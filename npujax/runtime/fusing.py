@@ -1,4 +1,4 @@
-"""Where the optimiser would fuse a product with a sum, and so skip a rounding that a half result depends on."""
+"""Where the optimiser would fuse a product with a sum, and so skip a rounding that a result depends on."""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ def _only_multiplies(op: Op) -> bool:
 
 
 def depends_on_the_optimiser(graph: Graph) -> bool:
-    """Whether a pointwise op might round to another half if its code were not optimised."""
+    """Whether, in unoptimised code, a seed might give other numbers or a pointwise op round to another half."""
+    if any(op.is_random and _fuses_inside(op) for op, _ in graph.nodes):
+        return True
     pointwise = {result: op for op, _, results in graph.numbered() if op.pointwise for result in results}
     rounded = (args[0] for op, args in graph.nodes if op.name == "convert" and is_half(op.results[0].dtype))
     return any(_fuses_inside(pointwise[value]) for value in rounded if value in pointwise)

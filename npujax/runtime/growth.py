@@ -94,7 +94,7 @@ def links(op: Op, offset: int | None) -> dict[Axis, Link]:
         found = () if offset is None else _view_links(op, offset)
     elif entry is not None and entry.axes is not None:
         found = entry.axes(**arguments(op, operands), out=results if len(results) > 1 else results[0])
-    elif op.pointwise and "rng" not in dict(op.kwargs):
+    elif op.pointwise and not op.is_random:
         found = elementwise(results, **{str(x.slot): x for x in operands})
     else:
         return {}

@@ -112,6 +112,16 @@ def _between_iterations(graph: Graph, limit: int) -> list[int]:
     return cuts
 
 
+def _after_draws(graph: Graph) -> list[int]:
+    """Where to cut off random inputs. They need optimised code, and the light model that reads them does not."""
+    ends = [
+        position + 1
+        for position, (op, _) in enumerate(graph.nodes)
+        if op.is_random and not any(type_.shape for type_ in op.operands)
+    ]
+    return [end for end in ends[-1:] if len(graph.nodes) - end >= _LIGHT.shortest and is_light(graph)]
+
+
 def _coarse_cuts(graph: Graph) -> list[int]:
     length, limits = len(graph.nodes), _LIGHT if is_light(graph) or is_small(graph) else _HEAVY
     if found := (length > limits.saving and _between_repeats(graph, limits)) or _between_rewrites(graph):
@@ -120,7 +130,7 @@ def _coarse_cuts(graph: Graph) -> list[int]:
         return [_narrowest(graph, length * 3 // 8, length * 5 // 8)]
     if length >= MAX_ITERATIONS and _between_iterations(graph, MAX_ITERATIONS):
         return _between_iterations(graph, ITERATIONS_PER_PIECE)
-    return []
+    return _after_draws(graph)
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from against_cpu import assert_close, check
-from npujax.runtime import compiler, executable, tiers
+from npujax.runtime import compiler, executable, pieces, tiers
 from npujax.runtime.recorder import recorder
 
 UNARY = """abs acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 lgamma log log10
@@ -63,3 +63,11 @@ def test_functions_are_right_on_large_tensors_too(dtype):
     names = UNARY.split() if dtype.is_floating_point else ["acos", "asin", "atan", "atanh", "log", "sqrt"]
     x = torch.rand(150_000, dtype=dtype) * 0.8 + 0.1
     check(lambda x: [getattr(torch, name)(x) for name in [*names, "angle"]], x)
+
+
+def test_random_inputs_do_not_raise_the_tier_of_a_light_model():
+    model = torch.nn.TransformerEncoderLayer(8, 2, 16).npu()
+    with recorder.observing() as runs:
+        _held = model(torch.randn(3, 2, 8, device="npu"))
+    lowered = [list(compiler.stages(piece.graph))[-1][1] for piece in pieces.schedule(runs[0].graph).pieces]
+    assert [tiers.tier_of(graph) for graph in lowered] == [tiers.Tier.QUICK, tiers.Tier.UNOPTIMISED]

@@ -11,6 +11,7 @@ from jax import Array, lax
 from npujax.graph import Type
 from npujax.lowering.aten.arithmetic import quotient
 from npujax.lowering.domains import on_floats, on_reals
+from npujax.lowering.primitives import tangent
 from npujax.lowering.registry import pointwise
 from npujax.precision import Precision, is_float
 
@@ -30,11 +31,6 @@ def _sign(x: Array) -> Array:
     if jnp.iscomplexobj(x):
         return lax.sign(x)
     return x if x.dtype == bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-
-
-def _tan(x: Array) -> Array:
-    """XLA takes this quotient in some tiers, and calls the C library in others."""
-    return lax.tan(x) if jnp.iscomplexobj(x) else lax.sin(x) / lax.cos(x)
 
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
@@ -67,7 +63,7 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "sinc": lambda x: jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)),
     "sinh": lax.sinh,
     "sqrt": lax.sqrt,
-    "tan": _tan,
+    "tan": tangent,
     "tanh": lax.tanh,
     "trunc": on_reals(jnp.trunc),
 }

@@ -17,7 +17,7 @@ from torch import Tensor
 from npujax.graph import Type
 from npujax.lowering import checks, splitmix
 from npujax.lowering.domains import expect_float
-from npujax.lowering.primitives import cast
+from npujax.lowering.primitives import cast, tangent
 from npujax.lowering.registry import F, lowering
 from npujax.precision import Precision, compute_dtype, is_float
 
@@ -117,7 +117,7 @@ def exponential(x: Type, rate: Number, *, rng: Array) -> Array:
 @_fills("cauchy", "median", "sigma", check=_expects("sigma > 0.0", lambda median=0, sigma=1: sigma > 0))
 def cauchy(x: Type, median: Number, sigma: Number, *, rng: Array) -> Array:
     dtype = _floating("cauchy_", x)
-    noise = jnp.tan(math.pi * (splitmix.open_unit(rng, x.shape, dtype) - 0.5))
+    noise = tangent(math.pi * (splitmix.open_unit(rng, x.shape, dtype) - 0.5))
     return (jnp.asarray(median, dtype) + jnp.asarray(sigma, dtype) * noise).astype(x.dtype)
 
 

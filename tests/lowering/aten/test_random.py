@@ -83,6 +83,24 @@ def test_a_seed_gives_the_same_numbers_in_both_modes():
     assert_close(draws("graph"), draws("eager"), exact=True)
 
 
+@pytest.mark.parametrize("name", [*CONTINUOUS, *DISCRETE])
+def test_a_seed_gives_the_same_numbers_whatever_runs_with_the_draw(name):
+    """The work around the draw decides how hard its program is optimised."""
+    draw, _ = (CONTINUOUS | DISCRETE)[name]
+
+    def draw_beside(work):
+        torch.manual_seed(7)
+        _held = work()
+        return draw().cpu()
+
+    def many_small_ops():
+        return [getattr(torch, op)(torch.ones(size).npu()) for op in ("abs", "neg") for size in range(1, 30)]
+
+    alone = draw_beside(lambda: None)
+    assert_close(draw_beside(many_small_ops), alone, exact=True)
+    assert_close(draw_beside(lambda: torch.ones(200_000).npu().neg()), alone, exact=True)
+
+
 def test_a_positional_generator_is_honoured():
     draws = [torch._standard_gamma(full(3.0), torch.Generator().manual_seed(1)) for _ in range(2)]
     assert_close(*draws, exact=True)

@@ -10,6 +10,7 @@ from jax import Array
 
 from npujax.lowering.ascend.detection.overlaps import centre, corners, expect_boxes, extent, in_half_precision
 from npujax.lowering.by_name import expect
+from npujax.lowering.primitives import tangent
 from npujax.lowering.registry import lowering
 
 _STATISTICS = ", ".join(f"float {name}{i}" for name in ("means", "stds") for i in range(4))
@@ -67,7 +68,7 @@ def _rows(anchors: Array, other: Array, weight: Array) -> tuple[Array, Array]:
 
 
 def _slope(boxes: Array) -> Array:
-    return jnp.tan(jnp.deg2rad(boxes[..., 4:]))
+    return tangent(jnp.deg2rad(boxes[..., 4:]))
 
 
 @lowering(
