@@ -60,12 +60,15 @@ class Lowered:
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
         jit = functools.partial(jax.jit, donate_argnums=donated, keep_unused=True, out_shardings=placement)
         entries = (registry.find(op.name) for op, _ in self.graph.nodes)
-        convolves = any(entry and entry.precision is Precision.CONV for entry in entries)
-        wanted = {split_sums: True, defer_transposes: convolves, store_vectors: device.platform == "cpu"}
+        rewrites = [split_sums]
+        if any(entry and entry.precision is Precision.CONV for entry in entries):
+            rewrites.append(defer_transposes)
+        if device.platform == "cpu":
+            rewrites.append(store_vectors)
         with tracing():
             program = jit(self.program).trace(*inputs)
             self.jaxprs = {"lowering": program.jaxpr}  # After each stage.
-            for rewrite in filter(wanted.get, wanted):
+            for rewrite in rewrites:
                 if (rewritten := rewrite(program.jaxpr)) is not None:
                     program = jit(rewritten).trace(*inputs)
                 self.jaxprs[rewrite.__name__] = program.jaxpr

@@ -114,12 +114,11 @@ def _between_iterations(graph: Graph, limit: int) -> list[int]:
 
 def _after_draws(graph: Graph) -> list[int]:
     """Where to cut off random inputs. They need optimised code, and the light model that reads them does not."""
-    ends = [
-        position + 1
-        for position, (op, _) in enumerate(graph.nodes)
-        if op.is_random and not any(type_.shape for type_ in op.operands)
-    ]
-    return [end for end in ends[-1:] if len(graph.nodes) - end >= _LIGHT.shortest and is_light(graph)]
+    for end in range(len(graph.nodes), 0, -1):
+        op, _ = graph.nodes[end - 1]
+        if op.is_random and not any(type_.shape for type_ in op.operands):
+            return [end] if len(graph.nodes) - end >= _LIGHT.shortest and is_light(graph) else []
+    return []
 
 
 def _coarse_cuts(graph: Graph) -> list[int]:
