@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,11 +15,26 @@ import torch
 
 from npujax.runtime.tiers import Tier
 
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+@contextlib.contextmanager
+def _memory_on_demand() -> Iterator[None]:
+    """Left alone, JAX takes three quarters of a GPU as it starts, and a second rank or test worker finds no room."""
+    chosen = _PREALLOCATE in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
+    try:
+        yield
+    finally:
+        if not chosen:
+            del os.environ[_PREALLOCATE]
+
 
 @functools.cache
 def devices() -> list[Any]:
     """The local devices of JAX's default platform, starting with its default device at the time of first use."""
-    (default,) = jax.device_put(np.zeros(0, np.uint8)).devices()
+    with _memory_on_demand():
+        (default,) = jax.device_put(np.zeros(0, np.uint8)).devices()
     local = jax.local_devices(backend=default.platform)
     return local[local.index(default) :] + local[: local.index(default)]
 
@@ -42,6 +59,12 @@ _TUNING: dict[str, dict[str, Any]] = {
         # The library is the faster at products, and XLA's own loops at what lies between them.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
+    },
+    "gpu": {
+        # Neither a race between threads nor one between kernels may decide a result.
+        "xla_gpu_deterministic_ops": True,
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_enable_triton_gemm": False,
     },
 }
 _QUICK: dict[str, dict[str, Any]] = {
