@@ -36,12 +36,12 @@ def _arithmetic(op: Op) -> Iterator[tuple[str, bool]]:
 
 @functools.lru_cache(maxsize=1024)
 def _fuses_inside(op: Op) -> bool:
-    """Functions such as tanh fuse inside too. A lone function of a half is safe: the tests try every value."""
+    """Functions such as tanh fuse inside too. Of a half, only atan shows that alone: the tests try every value."""
     steps = list(_arithmetic(op))
-    unsteady = any(name not in _PRODUCTS | _SUMS | _STEADY for name, _ in steps)
-    return (unsteady and len(steps) > 1) or any(
-        name in _SUMS and of_a_product for name, of_a_product in steps
-    )
+    unsteady = {name for name, _ in steps} - _PRODUCTS - _SUMS - _STEADY
+    if unsteady and (len(steps) > 1 or "atan" in unsteady):
+        return True
+    return any(name in _SUMS and of_a_product for name, of_a_product in steps)
 
 
 @functools.lru_cache(maxsize=1024)

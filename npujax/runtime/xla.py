@@ -98,9 +98,9 @@ def compiler_options(tier: Tier) -> dict[str, Any]:
 
 
 def options_for(tier: Tier, program: jax.stages.Lowered) -> dict[str, Any]:
-    """With vectors of 512 bits, the full tier of jaxlib 0.10 computes arctangents that are simply wrong."""
+    """With vectors of 512 bits, the optimised code of jaxlib 0.10 and 0.11 computes arctangents that are simply wrong."""
     options = compiler_options(tier)
-    if tier is Tier.FULL and ".atan" in program.as_text():
+    if tier is not Tier.UNOPTIMISED and ".atan" in program.as_text():
         return {name: value for name, value in options.items() if name != "xla_cpu_prefer_vector_width"}
     return options
 

@@ -59,9 +59,10 @@ def test_a_half_product_is_rounded_before_it_is_added_to(size):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
-def test_functions_are_right_on_large_tensors_too(dtype, ideal):
+@pytest.mark.parametrize("size", [50_000, 150_000])
+def test_functions_are_right_in_optimised_code_too(dtype, size, ideal):
     names = UNARY.split() if dtype.is_floating_point else ["acos", "asin", "atan", "atanh", "log", "sqrt"]
-    x = torch.rand(150_000, dtype=dtype) * 0.8 + 0.1
+    x = torch.rand(size, dtype=dtype) * 0.8 + 0.1
     check(lambda x: [getattr(torch, name)(x) for name in [*names, "angle"]], x)
 
 
