@@ -6,16 +6,19 @@ Each checks on first use that what it assumes still holds, and raises `BrokenTri
 from __future__ import annotations
 
 import ctypes
-import dis
 import functools
+import mmap
 import platform
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
+T = TypeVar("T")
+
 storage_at: Callable[[int, torch.device, int], Any] = torch._C._construct_storage_from_data_pointer
+_from_dlpack = torch._C._from_dlpack  # Before it is patched to look for the memory's owner.
 
 
 class BrokenTrick(RuntimeError):
@@ -62,24 +65,64 @@ def tensor_with_index(index: int, dtype: torch.dtype) -> Tensor:
     fields = (ctypes.c_int32 * 3).from_address(address + ctypes.sizeof(ctypes.c_void_p))
     _verify(fields[:] == [kinds.kDLCPU, 0, 1], purpose)  # The device's type and index, and the rank.
     fields[:2] = [kinds.kDLExtDev, index]
-    tensor = torch.from_dlpack(capsule)
+    tensor = _from_dlpack(capsule)
     _verify(tensor.device == torch.device("npu", index), purpose)
     return tensor.view(dtype)
 
 
-async def _awaits(x: Any) -> None:
-    await x
+_RETURN_20_AND_0 = {
+    "x86_64": "b814000000 31d2 c3",  # mov eax, 20; xor edx, edx; ret
+    "aarch64": "80028052 010080d2 c0035fd6",  # mov w0, 20; mov x1, 0; ret
+}
+"""For each processor that jaxlib runs on. 20 is PrivateUse1, and to C++ these two registers are at once that
+device type, its device 0, and the default stream of that device."""
+
+GUARD_SLOTS = {
+    "type": 0,
+    "exchangeDevice": 1,
+    "getDevice": 2,
+    "getStream": 5,
+    "getNewStream": 8,
+    "exchangeStream": 9,
+}
+"""The virtual methods of `DeviceGuardImplInterface` that would ask Python for the device type."""
+
+_Vtable = ctypes.c_void_p * 64
+_HEADER = 2  # A vtable has an offset and a `type_info` before its first method.
 
 
-def _resumes(fn: Callable[..., Any]) -> list[dis.Instruction]:
-    return [instruction for instruction in dis.get_instructions(fn) if instruction.opname == "RESUME"]
+def _executable(code: bytes) -> int:
+    """The address of a page that holds this code, for the life of the process."""
+    page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    page.write(code)
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(_immortal(page))))
+    if ctypes.CDLL(None, use_errno=True).mprotect(address, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
+        raise OSError(ctypes.get_errno(), "npujax, like XLA, needs to make memory executable")
+    return address.value or 0
 
 
-def without_first_check(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Python looks for signals before a function's first `try`, unless it seems to follow an `await`."""
-    own, known = _resumes(fn), [(instruction.arg or 0) & 3 for instruction in _resumes(_awaits)]
-    _verify(len(own) == 1 and known == [0, 3], "keep Ctrl-C from aborting the process")
-    code = bytearray(fn.__code__.co_code)
-    code[own[0].offset + 1] = known[1]
-    fn.__code__ = fn.__code__.replace(co_code=bytes(code))
-    return fn
+def _immortal(x: T) -> T:
+    """torch may still call the guard while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))
+    return x
+
+
+def answer_natively(guard: Any) -> None:
+    """Have a Python device guard give its constant answers without entering Python.
+
+    torch asks for them where an exception aborts the process. And pybind11 runs signal handlers on its way to
+    any Python method, where that method cannot catch what they raise.
+    """
+    purpose, word = "keep Ctrl-C from aborting the process", ctypes.sizeof(ctypes.c_void_p)
+    code = _RETURN_20_AND_0.get(platform.machine().replace("arm64", "aarch64"), "")
+    _verify(bool(code) and int(guard.type_()) == 20, purpose)
+    this = ctypes.c_void_p.from_address(
+        id(guard) + object.__basicsize__
+    )  # pybind11's pointer to the C++ object.
+    pointer = ctypes.c_void_p.from_address(this.value or 0)
+    vtable = _immortal(_Vtable(*_Vtable.from_address((pointer.value or 0) - _HEADER * word)))
+    _verify(ctypes.PYFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)(vtable[_HEADER])(this) == 20, purpose)
+    answer = _executable(bytes.fromhex(code))
+    for slot in GUARD_SLOTS.values():
+        vtable[_HEADER + slot] = answer
+    pointer.value = ctypes.addressof(vtable) + _HEADER * word

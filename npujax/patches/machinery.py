@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from npujax.backend import devices, generator, guard, lifecycle, private, timelines
+from npujax.backend import devices, generator, lifecycle, private, timelines
 from npujax.compile import backend
 from npujax.npu import streams
 from npujax.patches.patching import Original
@@ -67,14 +67,9 @@ class LoadingNamespace(type(torch.ops.aten)):  # type: ignore[misc]
 
 
 def backward(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """The engine calls the guard all the time, so a Ctrl-C waits for it to finish."""
-    try:
-        with Deferred(), torch.autograd.set_multithreading_enabled(False), timelines.following_backward():
-            return original(*args, **kwargs)
-    except SystemError:
-        if not hasattr(guard.parked, "error"):
-            raise
-    raise vars(guard.parked).pop("error")
+    """A Ctrl-C waits for the pass to finish, so that it leaves no gradient half summed."""
+    with Deferred(), torch.autograd.set_multithreading_enabled(False), timelines.following_backward():
+        return original(*args, **kwargs)
 
 
 def default_compiler(original: Original, self: Any, module: Any, inputs: Any, **kwargs: Any) -> Any:

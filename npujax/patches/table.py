@@ -89,7 +89,7 @@ TABLE = {
             {"torch.autograd": "_engine_run_backward", "torch.autograd.graph": "_engine_run_backward"},
             around(machinery.backward),
             "The engine starts its device threads once, perhaps before the device was registered, and only "
-            "for npu:0. And a hook's exception, which the guard has set aside, has to be raised.",
+            "for npu:0.",
         ),
         Patch(
             "printing",

@@ -14,7 +14,8 @@ CRASHES = {
     "load": "f = io.BytesIO(); torch.save(x, f); f.seek(0); assert torch.load(f).tolist() == [1, 2]",
     "conjugate": "z = (x * 1j).conj(); assert z.cpu().tolist() == [-1j, -2j] and z.imag.tolist() == [-1, -2]",
     "Ctrl-C in the guard": "with suppress(KeyboardInterrupt): fail(*map(call, [interrupt_main, w.t]))",
-    "Ctrl-C under an audit hook": "sys.addaudithook(lambda *_: None); exec(CASES['Ctrl-C in the guard'])",
+    "another signal in the guard": "signal.signal(signal.SIGTERM, fail)\n"
+    "with suppress(KeyError): fail(*map(call, [partial(interrupt_main, signal.SIGTERM), w.t]))",
     "use after a fork": "x.tolist(); assert 'forked subprocess' in in_a_child(lambda: x + 1)",
     "DataLoader workers": "assert sum(map(x.add, DataLoader([1, 2], None, num_workers=1)))[0] == 5",
     "tensor hook": "y = w * 2; y.register_hook(fail); expect_failure(y)",
@@ -28,6 +29,7 @@ import copy, io, os, signal, sys, traceback, torch
 torch.ops.npu.npu_swiglu  # Loads JAX and the kernels, but does not start the device.
 from _thread import interrupt_main
 from contextlib import suppress
+from functools import partial
 from operator import call
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.data import DataLoader
