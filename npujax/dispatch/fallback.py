@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -10,25 +9,10 @@ from torch import Tensor
 
 from npujax.backend import generator, private, schema
 from npujax.backend.private import OpOverload, tree_leaves, tree_map_only
-from npujax.config import settings
 from npujax.dispatch import mutation
 from npujax.dispatch.signature import mixed_devices
-from npujax.runtime.metrics import counters
+from npujax.runtime.fallbacks import announce
 from npujax.runtime.recorder import recorder
-
-_warned: set[str] = set()
-
-
-def announce(name: str, tensors: list[Tensor]) -> None:
-    mode = settings.current().fallback
-    got = ", ".join(f"{x.dtype}{list(x.shape)}" for x in tensors)
-    problem = f"{name}({got}) has no XLA lowering"
-    if mode == "error":
-        raise NotImplementedError(f"{problem}, and NPUJAX_FALLBACK=error forbids running it on the CPU")
-    if mode == "warn" and name not in _warned:
-        _warned.add(name)
-        warnings.warn(f"{problem}, so it runs on the CPU. NPUJAX_FALLBACK=allow hides this", stacklevel=1)
-    counters.fallbacks[name] += 1
 
 
 def run_on_cpu(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -20,11 +20,14 @@ from npujax.lowering.tracing import traced, tracing
 from npujax.precision import Precision, apply_policies
 from npujax.runtime import xla
 from npujax.runtime.fusing import fence_products
+from npujax.runtime.quotients import round_quotients
+from npujax.runtime.scatters import order_scatters
 from npujax.runtime.summation import split_sums
 from npujax.runtime.transposes import defer_transposes
 from npujax.runtime.vectors import store_vectors
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
+PLATFORM_REWRITES = {"cpu": (store_vectors,), "gpu": (order_scatters, round_quotients)}
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
@@ -56,6 +59,9 @@ class Lowered:
         self.checks: list[tuple[str, Check]] = []
         self.depends: list[int] = []  # For each output, a bit for each check.
         device = device or xla.device()
+        types = self.graph.types()
+        for x in self.graph.outputs:
+            xla.check_dtype(types[x].dtype, device)
         placement = jax.sharding.SingleDeviceSharding(device)
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
         jit = functools.partial(jax.jit, donate_argnums=donated, keep_unused=True, out_shardings=placement)
@@ -63,8 +69,7 @@ class Lowered:
         rewrites = [split_sums]
         if any(entry and entry.precision is Precision.CONV for entry in entries):
             rewrites.append(defer_transposes)
-        if device.platform == "cpu":
-            rewrites.append(store_vectors)
+        rewrites += PLATFORM_REWRITES.get(device.platform, (order_scatters,))
         with tracing():
             program = jit(self.program).trace(*inputs)
             self.jaxprs = {"lowering": program.jaxpr}  # After each stage.

@@ -44,6 +44,7 @@ class Program:
         arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
         self._donated = [position for position, i in enumerate(arrays) if i in donated]
         self.executable: Any = None
+        self._declined: str | None = None
 
     def entry(self) -> cache.Entry:
         graph = self.graph
@@ -66,14 +67,28 @@ class Program:
             self._accept(*found)
         return found is not None
 
+    @contextlib.contextmanager
+    def _asking_once(self) -> Iterator[None]:
+        """What the platform cannot do is a `NotImplementedError`, now and whenever the program is wanted again."""
+        if self._declined is not None:
+            raise NotImplementedError(self._declined)
+        try:
+            yield
+        except (NotImplementedError, jax.errors.JaxRuntimeError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            self._declined = str(error)
+            raise NotImplementedError(self._declined) from error
+
     def lower(self, entry: cache.Entry) -> Callable[[], None]:
         """Do the part of a compile that is Python, and return the rest, which any thread can do."""
-        lowered = Lowered(self.graph, self._donated, self._device)
-        options = xla.options_for(tiers.tier_of(lowered.graph), lowered.stablehlo)
+        with self._asking_once():
+            lowered = Lowered(self.graph, self._donated, self._device)
+        options = xla.options_for(tiers.tier_of(lowered.graph), lowered.stablehlo, self._device)
         self._checks, self._depends = lowered.checks, lowered.depends
 
         def finish() -> None:
-            with tracing():
+            with self._asking_once(), tracing():
                 executable = lowered.stablehlo.compile(options)
             nbytes = xla.bytes_needed(executable)
             entry.save(lambda: (serialize(executable), nbytes, self._checks, self._depends))

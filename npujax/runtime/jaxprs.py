@@ -54,3 +54,18 @@ def interpret(
         )
         known.update(zip(equation.outvars, results))
     return read(jaxpr.outvars)
+
+
+def replacing(
+    matches: Callable[[Any], Any],
+    replacement: Callable[[Any, list[Array]], list[Array]],
+    closed: core.ClosedJaxpr,
+) -> Callable[..., Any] | None:
+    """The function with some of `equations` replaced, or None if none matches."""
+    if not any(map(matches, equations(closed))):
+        return None
+
+    def step(equation: Any, operands: list[Array]) -> list[Array]:
+        return (replacement if matches(equation) else evaluate)(equation, operands)
+
+    return lambda *inputs: interpret(closed, inputs, step, lambda x: x)

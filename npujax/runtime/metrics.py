@@ -14,7 +14,7 @@ class Metrics:
     executions: int = 0
     """XLA programs run."""
     fallbacks: Counter[str] = field(default_factory=Counter)
-    """Calls that ran on torch's CPU kernels, by op name."""
+    """Calls that left the XLA device for the CPU, by op name."""
     reruns: int = 0
     """Graphs that failed as one program, and were run again op by op."""
     cache_hits: int = 0

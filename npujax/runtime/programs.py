@@ -18,6 +18,7 @@ from npujax.graph import Graph, Op, Type
 from npujax.runtime import capacity, xla
 from npujax.runtime.executable import Program, build
 from npujax.runtime.executor import Outcome
+from npujax.runtime.fallbacks import announce
 from npujax.runtime.metrics import counters
 from npujax.runtime.pieces import Schedule, schedule
 
@@ -37,6 +38,21 @@ def uncut(graph: Graph, donated: tuple[int, ...], device: Any) -> Program:
     return program
 
 
+def _run_on_the_host(alone: Graph, operands: list[Any], device: Any) -> Outcome:
+    """An op that an accelerator lacks, such as `eig` on a TPU, is a counted fallback to XLA's CPU back end."""
+    ((op, _),) = alone.nodes
+    for type_ in op.results:
+        xla.check_dtype(type_.dtype, device)
+    announce(op.name, op.operands, f"cannot be compiled for {device.device_kind}")
+    data = [
+        x if type_.host else xla.put(np.asarray(x), xla.host()) for x, type_ in zip(operands, op.operands)
+    ]
+    outcome = uncut(alone, (), xla.host())(data)
+    return outcome._replace(
+        outputs=[x if isinstance(x, Exception) else xla.put(x, device) for x in outcome.outputs]
+    )
+
+
 def _run_alone(op: Op, operands: list[Any], device: Any) -> Outcome:
     errors = [x for x in operands if isinstance(x, Exception)]
     if op.name == "rollback":
@@ -46,7 +62,12 @@ def _run_alone(op: Op, operands: list[Any], device: Any) -> Outcome:
     numbers = tuple(range(len(operands) + len(op.results)))
     alone = Graph(op.operands, ((op, numbers[: len(operands)]),), numbers[len(operands) :])
     try:
-        return uncut(alone, (), device)(operands)
+        try:
+            return uncut(alone, (), device)(operands)
+        except NotImplementedError:
+            if device == xla.host():
+                raise
+            return _run_on_the_host(alone, operands, device)
     except Exception as error:
         error.add_note(f"while running {op.name}")
         return Outcome([error] * len(op.results), error)

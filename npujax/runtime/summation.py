@@ -28,9 +28,7 @@ def _is_long(equation: Any) -> bool:
     return in_a_row > _MAX_IN_A_ROW and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _step(equation: Any, operands: list[Array]) -> list[Array]:
-    if not _is_long(equation):
-        return jaxprs.evaluate(equation, operands)
+def _axis_by_axis(equation: Any, operands: list[Array]) -> list[Array]:
     (x,), axes = operands, equation.params["axes"]
     while len(axes) > 1:
         _, longest = max((x.shape[axis], axis) for axis in axes)
@@ -41,6 +39,4 @@ def _step(equation: Any, operands: list[Array]) -> list[Array]:
 
 def split_sums(closed: core.ClosedJaxpr) -> Callable[..., Any] | None:
     """The function with its long sums split, if it has any. Those inside a loop stay as they are."""
-    if not any(map(_is_long, jaxprs.equations(closed))):
-        return None
-    return lambda *inputs: jaxprs.interpret(closed, inputs, _step, lambda x: x)
+    return jaxprs.replacing(_is_long, _axis_by_axis, closed)

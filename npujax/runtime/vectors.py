@@ -34,13 +34,11 @@ def _stored(x: Array) -> Array:
     return set_xla_metadata(jax.jit(lax.optimization_barrier)(x), inlineable="false")
 
 
-def _step(equation: Any, operands: list[Array]) -> list[Array]:
+def _with_it_stored(equation: Any, operands: list[Array]) -> list[Array]:
     vector = _vector(equation)
     return jaxprs.evaluate(equation, [_stored(x) if i == vector else x for i, x in enumerate(operands)])
 
 
 def store_vectors(closed: core.ClosedJaxpr) -> Callable[..., Any] | None:
     """The function with those vectors stored, if it has any. No later rewrite may open up the calls."""
-    if all(_vector(equation) is None for equation in jaxprs.equations(closed)):
-        return None
-    return lambda *inputs: jaxprs.interpret(closed, inputs, _step, lambda x: x)
+    return jaxprs.replacing(lambda equation: _vector(equation) is not None, _with_it_stored, closed)

@@ -44,6 +44,10 @@ def device(index: int = 0) -> Any:
     return devices()[index % len(devices())]
 
 
+def host() -> Any:
+    return jax.local_devices(backend="cpu")[0]
+
+
 @functools.cache
 def capacity() -> int:
     """The bytes that the XLA device can hold."""
@@ -78,15 +82,15 @@ _UNOPTIMISED: dict[str, dict[str, Any]] = {
 
 
 @functools.cache
-def compiler_options(tier: Tier) -> dict[str, Any]:
+def compiler_options(tier: Tier, target: Any) -> dict[str, Any]:
     """XLA adds and drops its tuning options without notice, so only those that it still knows are passed."""
-    platform = device().platform
     tables = (_TUNING, _QUICK, _UNOPTIMISED)[: 1 + Tier.FULL - tier]
-    tuning = {name: value for table in tables for name, value in table.get(platform, {}).items()}
+    tuning = {name: value for table in tables for name, value in table.get(target.platform, {}).items()}
 
     def known(options: dict[str, Any]) -> bool:
         try:
-            jax.jit(lambda: None).lower().compile(options)
+            with jax.default_device(target):
+                jax.jit(lambda: None).lower().compile(options)
         except jax.errors.JaxRuntimeError:
             return False
         return True
@@ -97,9 +101,9 @@ def compiler_options(tier: Tier) -> dict[str, Any]:
     return {"xla_allow_excess_precision": False, **tuning}
 
 
-def options_for(tier: Tier, program: jax.stages.Lowered) -> dict[str, Any]:
-    """With vectors of 512 bits, the optimised code of jaxlib 0.10 and 0.11 computes arctangents that are simply wrong."""
-    options = compiler_options(tier)
+def options_for(tier: Tier, program: jax.stages.Lowered, target: Any) -> dict[str, Any]:
+    """With vectors of 512 bits, jaxlib 0.10 and 0.11 compute arctangents that are simply wrong."""
+    options = compiler_options(tier, target)
     if tier is not Tier.UNOPTIMISED and ".atan" in program.as_text():
         return {name: value for name, value in options.items() if name != "xla_cpu_prefer_vector_width"}
     return options
@@ -108,7 +112,7 @@ def options_for(tier: Tier, program: jax.stages.Lowered) -> dict[str, Any]:
 @functools.cache
 def bind_lapack() -> None:
     """JAX does this when it lowers a factorisation. A loaded program was never lowered, and would crash without."""
-    with jax.default_device(device()):
+    with jax.default_device(host()):
         jax.jit(jax.lax.linalg.cholesky).lower(np.ones((1, 1), np.float32))
 
 
@@ -137,6 +141,15 @@ def check_fits(what: str, nbytes: int) -> None:
         )
 
 
+def check_dtype(dtype: np.dtype, target: Any) -> None:
+    """A TPU has no float64. It would keep a pair of float32 in its place, with less range and fewer bits."""
+    if target.platform == "tpu" and dtype in (np.float64, np.complex128):
+        raise NotImplementedError(
+            f"a TPU cannot hold a {dtype} tensor. Use 32 bits, or run with JAX_PLATFORMS=cpu"
+        )
+
+
 def put(array: np.ndarray | jax.Array, target: Any) -> jax.Array:
+    check_dtype(array.dtype, target)
     with jax.enable_x64(True):
         return jax.device_put(array, target)

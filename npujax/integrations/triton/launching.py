@@ -20,8 +20,8 @@ from npujax.backend import private
 from npujax.checks.order import launches
 from npujax.checks.sites import thread
 from npujax.compile import replay
-from npujax.dispatch import fallback
 from npujax.integrations.triton.memory import Memory
+from npujax.runtime.fallbacks import announce
 from npujax.runtime.recorder import recorder
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -95,7 +95,7 @@ def _run(
         if not recorder.capturing:
             launches.pay_debts(launches.places_of(tensors))
         recorder.flush()  # Under torch.compile this raises, and the graph then runs op by op.
-        fallback.announce(name, tensors)
+        announce(name, tensors)
         memory = Memory(interpreter._interpreter, [x.untyped_storage() for x in tensors])
         with launches.launch(thread.whole[0] if thread.whole else launches.new_call(name)):
             with _interpreting(memory):
