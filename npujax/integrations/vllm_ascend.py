@@ -19,6 +19,12 @@ _ROUTING = """npu_moe_init_routing_custom(Tensor x, Tensor expert_idx, *, Tensor
 _GATING = """moe_gating_top_k(Tensor x, int k, int k_group, int group_count, int group_select_mode, int renorm,
     int norm_type, bool out_flag, float routed_scaling_factor, float eps, Tensor? bias_opt=None)
     -> (Tensor y, Tensor expert_idx, Tensor out)"""
+_SPARSE = """npu_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor sparse_indices,
+    float scale_value, *, Tensor? block_table=None, Tensor? actual_seq_lengths_query=None,
+    Tensor? actual_seq_lengths_kv=None, Tensor? query_rope=None, Tensor? key_rope=None, int sparse_block_size=1,
+    str layout_query='BSND', str layout_kv='BSND', int sparse_mode=3, int pre_tokens=9223372036854775807,
+    int next_tokens=9223372036854775807, int attention_mode=2, bool return_softmax_lse=False)
+    -> (Tensor attention_out, Tensor softmax_max, Tensor softmax_sum)"""
 _OFF = {
     # It would find out by a failing import, which Dynamo cannot trace.
     "vllm_ascend.utils": "_CUSTOM_OP_ENABLED",
@@ -51,5 +57,7 @@ def install() -> None:
     lifecycle.requested.reach()
     _define(" ".join(_ROUTING.split()), "npu_moe_init_routing_v2")
     _define(" ".join(_GATING.split()), "npu_moe_gating_top_k", bias_opt="bias")
+    _define(" ".join(_SPARSE.split()), "npu_sparse_flash_attention")
+    _define("npu_sign_bits_pack(Tensor input, int size) -> Tensor", "npu_sign_bits_pack", input="self")
     for module, switch in _OFF.items():
         after_import(module, functools.partial(_turn_off, module, switch))

@@ -50,7 +50,7 @@ def test_an_action_follows_an_import(tmp_path, monkeypatch):
     assert not seen and __import__("late_package") and seen == [True]
 
 
-def test_vllm_ascends_gating_has_a_body(monkeypatch):
+def test_vllm_ascends_ops_have_bodies(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
     vllm_ascend.install()
     logits = torch.randn(3, 8)
@@ -60,6 +60,14 @@ def test_vllm_ascends_gating_has_a_body(monkeypatch):
     best = logits.topk(2)
     torch.testing.assert_close((weights.cpu(), experts.cpu().long()), (best.values.softmax(1), best.indices))
     assert torch_npu._C._weak_ref_tensor(weights).data_ptr() == weights.data_ptr()
+    assert torch.ops._C_ascend.npu_sign_bits_pack(torch.arange(8.0).npu() - 2.5, size=1).tolist() == [[248]]
+    query, key = torch.randn(1, 1, 2, 8), torch.randn(1, 4, 1, 8)
+    picked = torch.tensor([[[[3, 1]]]], dtype=torch.int32)
+    attended, *_ = torch.ops._C_ascend.npu_sparse_flash_attention(
+        query.npu(), key.npu(), key.npu(), picked.npu(), 0.5
+    )
+    keys = key[0, [3, 1], 0]
+    torch.testing.assert_close(attended.cpu(), (query @ keys.T * 0.5).softmax(-1) @ keys)
 
 
 def test_fusion_patterns_are_accepted_with_a_warning():
