@@ -16,12 +16,14 @@ from npujax.backend import private
 
 _pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 _batches: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+listeners: list[Callable[[UntypedStorage], None]] = []
 
 
 def mark(tensor: Tensor) -> Tensor:
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise RuntimeError("only dense CPU tensors can be pinned")
-    _pinned.add(tensor.untyped_storage())
+    for tell in () if is_pinned(tensor) else (_pinned.add, *listeners):
+        tell(tensor.untyped_storage())
     return tensor
 
 

@@ -108,7 +108,6 @@ from npujax.npu.random import (
 )
 from npujax.npu.refusals import (
     check_uce_in_memory,
-    current_blas_handle,
     finalize_dump,
     init_dump,
     npurt,
@@ -137,6 +136,7 @@ from npujax.npu.streams import (
 from npujax.npu.tuning import (
     _subscribe_report,
     _unsubscribe_report,
+    current_blas_handle,
     enable_flash_sdp,
     enable_math_sdp,
     enable_mem_efficient_sdp,

@@ -14,23 +14,21 @@ import torch
 
 from npujax.backend import timelines
 from npujax.checks.order import capture, waits
-from npujax.npu import devices, streams
-from npujax.npu.refusals import (  # noqa: F401
-    MemPool,
-    NPUPluggableAllocator,
-    change_current_allocator,
-    host_memory_stats,
+from npujax.npu import devices, mem_pools, streams
+from npujax.npu.host_memory import (  # noqa: F401
+    FIELDS,
+    host_empty_cache,
     host_memory_stats_as_nested_dict,
     reset_accumulated_host_memory_stats,
     reset_peak_host_memory_stats,
-    use_mem_pool,
 )
-from npujax.npu.tuning import empty_virt_addr_cache, host_empty_cache  # noqa: F401
+from npujax.npu.mem_pools import MemPool, use_mem_pool  # noqa: F401
+from npujax.npu.refusals import NPUPluggableAllocator, change_current_allocator  # noqa: F401
+from npujax.npu.tuning import empty_virt_addr_cache  # noqa: F401
 from npujax.tensor import allocator_options, snapshots
 from npujax.tensor.allocator import POOLS, Allocator, Stat
 from npujax.tensor.memory import Memory, memory_of, readable
 
-_FIELDS = ("current", "peak", "allocated", "freed")
 _SUMMARY = {
     "Allocated memory": "allocated_bytes",
     "Requested memory": "requested_bytes",
@@ -152,7 +150,7 @@ def _set_allocator_settings(settings: str) -> None:
 
 def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
     def figures(stat: Stat) -> dict[str, int]:
-        return {field: getattr(stat, field) for field in _FIELDS}
+        return {field: getattr(stat, field) for field in FIELDS}
 
     with _of(device) as allocator:
         stats = allocator.stats
@@ -181,6 +179,10 @@ def memory_stats(device: Any = None) -> OrderedDict[str, int]:
     return OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
 
 
+def host_memory_stats() -> OrderedDict[str, int]:
+    return OrderedDict(sorted(_flattened(host_memory_stats_as_nested_dict())))
+
+
 def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
     stats = memory_stats_as_nested_dict(device)
     rows = [(f"Memory of npu:{devices.index_of(device)}", "Now", "Peak", "Total added", "Total freed")]
@@ -188,17 +190,16 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
         spell: Any = readable if key.endswith("bytes") else str
         for pool in POOLS[:1] if abbreviated else POOLS:
             name = title if pool == "all" else f"  in the {pool.replace('_', ' ')}"
-            rows.append((name, *(spell(stats[key][pool][field]) for field in _FIELDS)))  # type: ignore[arg-type]
+            rows.append((name, *(spell(stats[key][pool][field]) for field in FIELDS)))  # type: ignore[arg-type]
     lines = [f"{name:<22}" + "".join(f"{cell:>13}" for cell in cells) for name, *cells in rows]
     events = f"Out of memory: {stats['num_ooms']} times. Retries with an emptied cache: {stats['num_alloc_retries']}."
     return "\n".join([*lines, events, "The workspaces of operators are not known, and not counted."])
 
 
 def memory_snapshot(mempool_id: tuple[int, int] | None = None) -> list[dict[str, Any]]:
-    """The segments of every device. All are in the default pool."""
-    return (
-        _snapshot()["segments"] if mempool_id is None or tuple(mempool_id) == snapshots.DEFAULT_POOL else []
-    )
+    """The segments of every device, or only those of one pool."""
+    segments = _snapshot()["segments"]
+    return [x for x in segments if mempool_id is None or x["segment_pool_id"] == tuple(mempool_id)]
 
 
 def _record_memory_history(
@@ -238,6 +239,7 @@ def _snapshot(device: Any = None, augment_with_fx_traces: bool = False) -> dict[
     for memory in _all():
         with memory.allocator() as allocator:
             segments += snapshots.segments(memory.index, allocator, memory.history)
+            segments += mem_pools.segments(memory, allocator)
             traces.append([dict(entry) for entry in memory.history.entries] if memory.history else [])
     return {"segments": segments, "device_traces": traces}
 

@@ -14,13 +14,12 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.profiler import ProfilerAction
 
-from npujax.npu import devices
-from npujax.npu.refusals import refused
+from npujax.npu import devices, thread_profiles
 from npujax.runtime.recorder import recorder
 
 ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
@@ -49,7 +48,6 @@ class AiCMetrics(enum.StrEnum):
     AiCoreNone = "ACL_AICORE_NONE"
 
 
-_in_threads = refused("torch lets only C++ add a thread to a running profile")
 _torch_schedule = torch.profiler.schedule
 _TRACE = Path("ASCEND_PROFILER_OUTPUT", "trace_view.json")
 
@@ -121,6 +119,8 @@ def schedule(
 class profile(torch.profiler.profile):
     """torch's profiler records nothing without the CPU, so the ops appear whatever `activities` says."""
 
+    _tracing: ClassVar[profile | None] = None
+
     def __init__(
         self,
         *,
@@ -149,6 +149,7 @@ class profile(torch.profiler.profile):
             custom_trace_id_callback=custom_trace_id_callback,
             **options,
         )
+        self._of_threads: list[Any] = []
         self._with_npu = set(activities or ()) != {ProfilerActivity.CPU}
         if not set(activities or ()) <= supported_activities():
             warnings.warn(
@@ -156,23 +157,36 @@ class profile(torch.profiler.profile):
             )
 
     @staticmethod
-    @_in_threads
     def enable_profiler_in_child_thread(
         record_shapes: bool = False,
         profile_memory: bool = False,
         with_stack: bool = False,
         with_flops: bool = False,
         with_modules: bool = False,
-    ) -> None: ...
+    ) -> None:
+        thread_profiles.start(
+            record_shapes=record_shapes,
+            profile_memory=profile_memory,
+            with_stack=with_stack,
+            with_flops=with_flops,
+            with_modules=with_modules,
+        )
+
     @staticmethod
-    @_in_threads
-    def disable_profiler_in_child_thread() -> None: ...
+    def disable_profiler_in_child_thread() -> None:
+        try:
+            devices.synchronize()
+        finally:
+            events = thread_profiles.stop()
+            if (tracing := profile._tracing) is not None:
+                tracing._of_threads += events
 
     def start_trace(self) -> None:
         """Earlier work is finished first, so that it stays out of the trace."""
         devices.init()
         devices.synchronize()
         super().start_trace()
+        self._of_threads, profile._tracing = [], self
         if self._with_npu:
             recorder.executor.span = torch.profiler.record_function
 
@@ -181,7 +195,25 @@ class profile(torch.profiler.profile):
             devices.synchronize()
         finally:
             recorder.executor.span = contextlib.nullcontext
+            profile._tracing = None
             super().stop_trace()
+        if thread_profiles.are_running():
+            warnings.warn(
+                "The trace lacks the threads that have not yet disabled their profilers", stacklevel=2
+            )
+        if self._of_threads:
+            for event in self._of_threads:
+                thread_profiles.shift(event, -self._started())
+            self._of_threads = [event for event in self._of_threads if event.time_range.start >= 0]
+            self.events().extend(self._of_threads)
+
+    def export_chrome_trace(self, path: str, *args: Any, **kwargs: Any) -> None:
+        super().export_chrome_trace(path, *args, **kwargs)
+        if self._of_threads:
+            thread_profiles.add_to_trace(path, self._of_threads, self._started())
+
+    def _started(self) -> int:
+        return self.profiler.kineto_results.trace_start_ns()  # type: ignore[union-attr]
 
 
 def tensorboard_trace_handler(

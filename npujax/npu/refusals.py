@@ -33,8 +33,6 @@ def needs_card(why: str) -> Callable[[T], T]:
 _dumps = needs_card("CANN writes the dump from inside its kernels")
 _faults = needs_card("it finds or repairs faults of the hardware")
 _pools = needs_card("it hands device memory to another allocator, and XLA owns the memory here")
-_pinned = needs_card("it reports on the driver's pinned memory, which is ordinary memory here")
-_handles = needs_card("it gives a handle into CANN's runtime")
 _obfuscates = needs_card("the keys are in the card's trusted execution environment")
 shares = needs_card("processes share device memory and events through its driver")
 
@@ -57,9 +55,7 @@ def restart_device(
 ) -> None: ...
 @needs_card("it reads the load of the hardware")
 def utilization(device: Any = None) -> None: ...
-@_handles
-def current_blas_handle() -> None: ...
-@_handles
+@needs_card("it gives a handle into CANN's runtime")
 def npurt() -> None: ...
 @_obfuscates
 def obfuscation_initialize(
@@ -80,24 +76,9 @@ def obfuscation_finalize(fd_to_close: Any) -> None: ...
 
 
 @_pools
-class MemPool:
-    def __init__(self, allocator: Any = None, use_on_oom: bool = False, no_split: bool = False) -> None: ...
-
-
-@_pools
 class NPUPluggableAllocator:
     def __init__(self, path_to_so_file: str, alloc_fn_name: str, free_fn_name: str) -> None: ...
 
 
 @_pools
-def use_mem_pool(pool: MemPool, device: Any = None) -> None: ...
-@_pools
 def change_current_allocator(allocator: Any) -> None: ...
-@_pinned
-def host_memory_stats() -> None: ...
-@_pinned
-def host_memory_stats_as_nested_dict() -> None: ...
-@_pinned
-def reset_accumulated_host_memory_stats() -> None: ...
-@_pinned
-def reset_peak_host_memory_stats() -> None: ...

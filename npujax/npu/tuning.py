@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -152,8 +153,9 @@ def empty_virt_addr_cache() -> None:
     """npujax keeps no such cache."""
 
 
-def host_empty_cache() -> None:
-    """Pinned memory is freed with its tensor."""
+def current_blas_handle() -> None:
+    """torch_npu's too only warns."""
+    warnings.warn("current_blas_handle gives None, because an NPU has no BLAS library to hold", stacklevel=2)
 
 
 def ipc_collect() -> None:

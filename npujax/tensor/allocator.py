@@ -90,6 +90,7 @@ class Allocator:
     def __init__(self, chip: Chip, options: Options) -> None:
         self.pools: dict[tuple[int, bool], Pool] = {}
         self.listeners: list[Listener] = []
+        self.route: Callable[[Pool, int], Pool] | None = None  # Set while there is a `MemPool`.
         totals = {name: Stat() for name in _POOLED}
         self.stats = {"all": totals} | {pool: {k: Stat(x) for k, x in totals.items()} for pool in POOLS[1:]}
         self.allocated, self.reserved = totals["allocated_bytes"], totals["reserved_bytes"]
@@ -113,6 +114,7 @@ class Allocator:
         size = self.rounded(claim.nbytes)
         key = claim.stream, size <= LARGEST_SMALL
         pool = self.pools.get(key) or self.pools.setdefault(key, Pool(*key))
+        pool = self.route(pool, size) if self.route else pool
         fragments = pool.fragments, pool.fragment_bytes
         block = self._best_fit(pool, size)
         if block is None:
@@ -182,7 +184,7 @@ class Allocator:
             splits = spare >= _SMALLEST
         else:
             splits = size < self.max_split and spare > LARGEST_SMALL
-        if splits:
+        if splits and pool.may_split:
             pool.add(block.cut(size))
         return block
 

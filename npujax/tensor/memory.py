@@ -143,7 +143,8 @@ class Memory(Account):
                 yield allocator
             finally:
                 room = (allocator.limit - allocator.reserved.current) // SMALL_SEGMENT
-                self._is_open, self._patience = False, 0 if allocator.listeners else min(room, MAX_LOG)
+                is_watched = allocator.listeners or allocator.route
+                self._is_open, self._patience = False, 0 if is_watched else min(room, MAX_LOG)
 
     def _book_now(self, claim: Claim) -> None:
         with self._lock:

@@ -57,7 +57,7 @@ class Pool:
     """The small or the large segments of one stream."""
 
     def __init__(self, stream: int, is_small: bool) -> None:
-        self.stream, self.is_small = stream, is_small
+        self.stream, self.is_small, self.may_split = stream, is_small, True
         self.name = "small_pool" if is_small else "large_pool"
         self.segments: dict[int, Block] = {}
         """The first block of each, by its address. A merge keeps the earlier block, so it stays the first."""

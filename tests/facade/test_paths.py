@@ -46,13 +46,13 @@ def test_unknown_names_and_patches_behave_as_in_any_module():
 
 
 def test_what_needs_a_card_says_why():
-    holders = (refusals, absent, torch.npu.Event, torch_npu.profiler.profile)
+    holders = (refusals, absent, torch.npu.Event)
     refused = [x for holder in holders for _, x in inspect.getmembers(holder) if hasattr(x, "refusal")]
-    assert torch.npu.MemPool in refused and torch.npu.Event.ipc_handle in refused
+    assert torch.npu.NPUPluggableAllocator in refused and torch.npu.Event.ipc_handle in refused
     for x in refused:
         with pytest.raises(NotImplementedError, match=f"{x.__name__} is not modelled by npujax: .{{20}}"):
             x()
-    assert list(inspect.signature(torch.npu.MemPool).parameters) == ["allocator", "use_on_oom", "no_split"]
+    assert next(iter(inspect.signature(torch.npu.NPUPluggableAllocator).parameters)) == "path_to_so_file"
 
 
 def test_contrib_has_some_layers_and_refuses_the_rest():

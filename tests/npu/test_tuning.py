@@ -45,7 +45,7 @@ def test_tuning_changes_no_value():
         x = x + 1
     npu.super_kernel_scope_end("block")
     npu.NPUGraph().super_kernel_optimize({"split_mode": 1}, {"debug_extend": ""})
-    for release in (npu.empty_virt_addr_cache, npu.host_empty_cache, npu.ipc_collect):
+    for release in (npu.empty_virt_addr_cache, npu.ipc_collect):
         release()
     assert npu.make_graphed_callables(torch.neg, (x,))(x).tolist() == [-2, -2]
 
@@ -101,3 +101,8 @@ def test_aclnn_shares_the_switch_of_conv():
     assert not npu.conv.allow_hf32
     with pytest.warns(UserWarning, match="no version"):
         assert npu.aclnn.version() is None
+
+
+def test_there_is_no_blas_handle():
+    with pytest.warns(UserWarning, match="no BLAS"):
+        assert npu.current_blas_handle() is None

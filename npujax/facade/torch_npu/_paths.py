@@ -42,9 +42,9 @@ PATHS = {
     "npu.utils": {
         _NPU: "set_device current_device device device_of synchronize is_bf16_supported stream set_stream "
         "current_stream default_stream StreamContext set_sync_debug_mode get_sync_debug_mode",
-        f"{_NPU}.refusals": f"{_DUMPS} check_uce_in_memory stress_detect current_blas_handle "
+        f"{_NPU}.refusals": f"{_DUMPS} check_uce_in_memory stress_detect "
         "obfuscation_initialize obfuscation_calculate obfuscation_finalize",
-        _TUNING: "ipc_collect set_op_timeout_ms",
+        _TUNING: "ipc_collect set_op_timeout_ms current_blas_handle",
     },
     "distributed": {
         **_C10D,
@@ -56,7 +56,7 @@ PATHS = {
     "distributed.pipelining": {_PARALLEL: "pipeline"},
     "distributed.rpc.options": {_ABSENT: "NPUTensorPipeRpcBackendOptions"},
     "distributed.run": {_PARALLEL: "parse_args"},
-    "distributed.tensor.experimental": {_ABSENT: "context_parallel"},
+    "distributed.tensor.experimental": {f"{_EXTRAS}.context_parallel": "context_parallel"},
     "jit": {_COMPILERS: "optimize=fast_gelu_pass"},
     "jit.fusion_pass.fast_gelu": {_COMPILERS: "fast_gelu_pass"},
     "jit.register_fusion_pattern": {_COMPILERS: "optimize=fast_gelu_pass"},

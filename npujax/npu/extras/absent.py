@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from npujax.npu.refusals import needs_card, refused, shares
+from npujax.npu.refusals import needs_card, shares
 
 _ascend_graphs = needs_card("it works on the graphs of Ascend's own compiler")
 _timings = needs_card("it measures the card's speed")
@@ -18,10 +18,6 @@ def get_cycles_per_ms() -> None: ...
 def dump_baseline() -> None: ...
 @needs_card("the extension links against CANN. Give its ops Python bodies instead")
 def NpuExtension(name: str, sources: Any, *args: Any, **kwargs: Any) -> None: ...
-@refused("it passes attention round a ring of ranks, which npujax has not built")
-def context_parallel(
-    mesh: Any, *, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
-) -> None: ...
 @shares
 def rebuild_npu_event(device: Any, handle: Any) -> None: ...
 @shares
