@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
 import os
@@ -30,6 +31,7 @@ def _load() -> None:
     from npujax.runtime.programs import XlaExecutor
 
     _kernels, recorder.executor = kernels, XlaExecutor()
+    atexit.register(recorder.at_exit)
     cache.seal()
     autocast.register()
     whole.watch_all()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
+from threading import Thread, current_thread
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,10 @@ class Value:
 
 
 class Node:
-    __slots__ = ("inputs", "op", "serial", "trace")
+    __slots__ = ("inputs", "op", "serial", "thread", "trace")
+
+    thread: Thread
+    """The one that recorded it. Only a node with effects has this."""
 
     def __init__(self, op: Op, inputs: Sequence[Value], trace: Trace) -> None:
         self.op = op
@@ -66,6 +70,7 @@ class Trace:
         self.length += 1
         unchecked = op.may_fail
         if unchecked or op.may_overflow:
+            node.thread = current_thread()
             self.effects.append(node)
         if self.effects and not unchecked:
             unchecked = any(map(_is_unchecked, inputs))
@@ -84,9 +89,18 @@ def scalar(number: bool | int | float | complex) -> Value:
     return Value(_UINT64 if kind is int and number >= 1 << 63 else _SCALAR_TYPES[kind], number)  # type: ignore[operator]
 
 
-def link(trace: Trace, outputs: Sequence[Value], inputs: Iterable[Value] = ()) -> tuple[Graph, list[Value]]:
-    """The graph that computes `outputs` and the trace's flags, and its inputs, starting with `inputs`."""
-    nodes = {*trace.effects, *(v.node for v in outputs if v.node is not None and v.node.trace is trace)}
+def link(
+    trace: Trace,
+    outputs: Sequence[Value],
+    inputs: Iterable[Value] = (),
+    effects: Iterable[Node] | None = None,
+) -> tuple[Graph, list[Value]]:
+    """The graph that computes `outputs` and the flags of `effects`, and its inputs, starting with `inputs`.
+
+    By default those are all the trace's effects.
+    """
+    nodes = set(trace.effects if effects is None else effects)
+    nodes.update(v.node for v in outputs if v.node is not None and v.node.trace is trace)
     stack = list(nodes)
     while stack:
         for value in stack.pop().inputs:

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 from npujax.config import settings
 from npujax.graph import Graph, Op, Trace, Type, Value, link
 from npujax.graph.repeats import repeats
+from npujax.graph.trace import Node
 from npujax.runtime.context import Context
 from npujax.runtime.executor import Executor, Outcome, reusable
+from npujax.runtime.failures import Failures, stale
 from npujax.runtime.interrupts import Deferred
 
 MAX_NODES = 4096
@@ -40,6 +42,7 @@ class Recorder:
         self.outside_work: list[
             Callable[[], None]
         ] = []  # Each finishes work of its own, such as collectives.
+        self._failures = Failures()
         self._uploaded = 0
         self._overflowed = False
         self._end = 0  # The length at which a trace that has reached MAX_NODES is run.
@@ -124,7 +127,7 @@ class Recorder:
         return flag
 
     def fetch(self, value: Value) -> Any:
-        """A read: runs all that is pending, and raises its first error."""
+        """A read: runs all that is pending, and raises the first error of this thread's ops."""
         self.flush(value)
         if value.error is not None:
             raise stale(value.error)
@@ -134,10 +137,18 @@ class Recorder:
         for finish in self.outside_work:
             finish()
         with self.lock:
-            self.flush()
+            self.flush(waiting=True)
             self.executor.wait()
 
-    def flush(self, *wanted: Value) -> None:
+    def at_exit(self) -> None:
+        """The checks of other threads still run, since no read is left that would tell of their failure."""
+        if not self.capturing and _checks(self.trace).keys() - {threading.main_thread()}:
+            with self.lock:
+                self._blame(self.trace)
+        for thread in list(self._failures):
+            self._failures.warn(thread)
+
+    def flush(self, *wanted: Value, waiting: bool = False) -> None:
         with self.lock, Deferred():
             if self.context.capture is not None:
                 raise self.context.capture.refuse_read()
@@ -149,8 +160,8 @@ class Recorder:
             self._uploaded = self._end = 0
             if outcome.warning is not None:
                 warnings.warn(outcome.warning, RuntimeWarning, stacklevel=1)
-            if outcome.error is not None:
-                raise outcome.error
+            if self._failures:
+                self._failures.deliver(waiting=waiting)
 
     def _run(self, trace: Trace, outputs: list[Value]) -> Outcome:
         outputs.sort(key=lambda value: (value.node.serial, value.index))  # type: ignore[union-attr]
@@ -158,11 +169,33 @@ class Recorder:
         data = [value.data for value in inputs]
         for seen in self.observers:
             seen.append(Observed(graph, data))
-        outcome = self.executor.run(graph, data, _donations(inputs, outputs), self.index)
+        thread = threading.current_thread()
+        is_mixed = any(node.thread is not thread and node.op.may_fail for node in trace.effects)
+        outcome = self.executor.run(graph, data, () if is_mixed else _donations(inputs, outputs), self.index)
+        if outcome.error is not None and not (is_mixed and self._blame(trace)):
+            self._failures.setdefault(thread, outcome.error)
         for value, result in zip(outputs, outcome.outputs):
             value.resolve(result)
         self._overflowed |= outcome.overflowed
         return outcome
+
+    def _blame(self, trace: Trace) -> bool:
+        """Run each thread's checks by themselves, to learn whose fail. Tells whether any does."""
+        found = False
+        for thread, checks in _checks(trace).items():
+            graph, inputs = link(trace, (), effects=checks)
+            if error := self.executor.run(graph, [value.data for value in inputs], (), self.index).error:
+                self._failures.setdefault(thread, error)
+                found = True
+        return found
+
+
+def _checks(trace: Trace) -> dict[threading.Thread, list[Node]]:
+    by_thread: dict[threading.Thread, list[Node]] = {}
+    for node in trace.effects:
+        if node.op.may_fail:
+            by_thread.setdefault(node.thread, []).append(node)
+    return by_thread
 
 
 def _end_of_the_layer(ops: Sequence[Op]) -> int:
@@ -170,10 +203,6 @@ def _end_of_the_layer(ops: Sequence[Op]) -> int:
     going_on = [r for r in repeats(ops) if r.stop == len(ops) and r.stop - r.start >= 2 * r.period]
     start, stop, period = min(going_on, default=(0, len(ops), 1))
     return stop + (start - stop) % period
-
-
-def stale(error: Exception) -> Exception:
-    return type(error)(f"this tensor has no value, because an op that it depends on failed: {error}")
 
 
 def _donations(inputs: Sequence[Value], outputs: Sequence[Value]) -> tuple[int, ...]:

@@ -20,7 +20,8 @@ from npujax.formats.rules import default_format
 from npujax.graph import Op, Type, Value, primitive, scalar
 from npujax.graph.window import window
 from npujax.precision import can_overflow, is_float
-from npujax.runtime.recorder import recorder, stale
+from npujax.runtime.failures import stale
+from npujax.runtime.recorder import recorder
 from npujax.tensor.allocator import Claim
 from npujax.tensor.dtypes import TORCH, to_numpy
 from npujax.tensor.geometry import Geometry, extent, fills, flat, memory_order
