@@ -11,7 +11,7 @@ from jax import Array, lax
 from npujax.lowering.ascend.quantisation.operands import expect_floats, expect_indices, expect_rank
 from npujax.lowering.aten.sorting import sort
 from npujax.lowering.by_name import expect, expect_one_of
-from npujax.lowering.checks import require
+from npujax.lowering.checks import in_bounds, require
 from npujax.lowering.registry import lowering
 
 
@@ -68,6 +68,14 @@ def _within_best_groups(scores: Array, count: int, kept: int, leaders: int) -> A
     return jnp.where(chosen[..., None], grouped, -jnp.inf).reshape(scores.shape)
 
 
+def _looked_up(x: Array, k: int, input_ids: Array, tid2eid: Array) -> Array:
+    """Routing by hash: a table names the experts of each token id, whatever their scores."""
+    expect_indices(input_ids=input_ids, tid2eid=tid2eid)
+    expect(input_ids.shape == x.shape[:1], f"input_ids must be {x.shape[:1]}, but got {input_ids.shape}")
+    expect(tid2eid.shape[1:] == (k,), f"tid2eid must be a matrix of {k} columns, but got {tid2eid.shape}")
+    return in_bounds(tid2eid[in_bounds(input_ids, len(tid2eid), 0)], x.shape[1], 1).astype(jnp.int32)
+
+
 @lowering(
     schema="""npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None,
     Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, int renorm=0,
@@ -81,6 +89,8 @@ def gating_top_k(
     x: Array,
     k: int,
     bias: Array | None,
+    input_ids: Array | None,
+    tid2eid: Array | None,
     k_group: int,
     group_count: int,
     group_select_mode: int,
@@ -100,10 +110,14 @@ def gating_top_k(
     )
     expect_floats(x=x)
     expect(k > 0 and k_group > 0, f"k and k_group must be positive, but got {k} and {k_group}")
-    expect(k * group_count <= k_group * x.shape[1], f"{k_group} groups hold fewer than {k} experts")
+    expect((input_ids is None) == (tid2eid is None), "input_ids and tid2eid go together")
     scores = jax.nn.sigmoid(x) if norm_type else jax.nn.softmax(x)
-    steered = scores if bias is None else scores + bias
-    experts = _top(_within_best_groups(steered, group_count, k_group, 1 + group_select_mode), k)[1]
+    if input_ids is not None and tid2eid is not None:
+        experts = _looked_up(x, k, input_ids, tid2eid)
+    else:
+        expect(k * group_count <= k_group * x.shape[1], f"{k_group} groups hold fewer than {k} experts")
+        steered = scores if bias is None else scores + bias
+        experts = _top(_within_best_groups(steered, group_count, k_group, 1 + group_select_mode), k)[1]
     weights = jnp.take_along_axis(scores, experts, 1)
     if norm_type or renorm:
         weights /= weights.sum(1, keepdims=True) + eps

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from npujax.lowering.ascend.quantisation.integers import quantise, quantise_rows
-from npujax.lowering.ascend.quantisation.operands import expect_broadcast, expect_rank
+from npujax.lowering.ascend.moe import quant_modes
+from npujax.lowering.ascend.quantisation import factors, floats
+from npujax.lowering.ascend.quantisation.integers import dtype_named, quantise, quantise_rows
+from npujax.lowering.ascend.quantisation.operands import expect_broadcast, expect_floats, expect_rank
 from npujax.lowering.aten.sorting import sort
-from npujax.lowering.by_name import expect, expect_one_of, unsupported
+from npujax.lowering.by_name import expect, expect_one_of
 from npujax.lowering.checks import in_bounds, require
 from npujax.lowering.registry import lowering
 from npujax.precision import Precision
@@ -158,6 +160,12 @@ def _expand(
     return quantise_rows(rows)
 
 
+def _mx_scales(x: Array, kind: str, scale: Array) -> Array:
+    wanted = (len(x), -(-x.shape[1] // (32 if kind == floats.E2M1 else 64)), 2)
+    expect(scale.shape == wanted and scale.itemsize == 1, f"tokens in {kind} need MX scales of {wanted}")
+    return floats.as_bytes(scale)
+
+
 def _by_expert(rows: Array, experts: int, capacity: int | None) -> Array:
     return rows if capacity is None else rows.reshape(experts, capacity, rows.shape[1])
 
@@ -184,11 +192,10 @@ def init_routing_v2(
     quant_mode: int,
     active_expert_range: tuple[int, ...],
     row_idx_type: int,
+    x_dtype: int | None,
 ) -> tuple[Array, Array, Array, Array]:
-    if quant_mode > _DYNAMIC:
-        unsupported(f"quant_mode={quant_mode}")
-    expect_one_of("quant_mode", quant_mode, (_PLAIN, _STATIC, _DYNAMIC))
-    expect_one_of("drop_pad_mode", drop_pad_mode, (0, 1))
+    expect_one_of("quant_mode", quant_mode, (_PLAIN, _STATIC, _DYNAMIC, *quant_modes.MODES))
+    expect_one_of("drop_pad_mode", drop_pad_mode, (0,) if quant_mode > _DYNAMIC else (0, 1))
     expect_one_of("row_idx_type", row_idx_type, (0,) if drop_pad_mode else (0, 1))
     expect_one_of("expert_tokens_num_type", expert_tokens_num_type, range(3))
     expect(len(active_expert_range) in (0, 2), "active_expert_range must be [start, end], or empty")
@@ -199,7 +206,17 @@ def init_routing_v2(
     expect(active or not expert_tokens_num_flag, "counting tokens needs expert_num")
     capacity = expert_capacity if drop_pad_mode else None
     routing = _route(x, expert_idx, active, active_num, capacity)
-    rows, scales = _expand(x, routing, quant_mode, scale, offset)
+    if quant_mode == quant_modes.INT4:
+        kind = dtype_named("x_dtype", x_dtype, ("int4",))
+    else:
+        kind = factors.kind_of("x_dtype", x.dtype, x_dtype)
+    if quant_mode > _DYNAMIC:
+        expect_floats(x=x)
+        rows, scales = quant_modes.quantised(take_rows(x, routing.tokens), quant_mode, scale)
+    elif quant_mode == _PLAIN and scale is not None and kind in (floats.E5M2, floats.E4M3, floats.E2M1):
+        rows, scales = (take_rows(each, routing.tokens) for each in (x, _mx_scales(x, kind, scale)))
+    else:
+        rows, scales = _expand(x, routing, quant_mode, scale, offset)
     counts = routing.counts
     if expert_tokens_num_type == 2:
         busy = jnp.nonzero(counts, size=max(expert_num, len(active)), fill_value=-1)[0]
@@ -262,10 +279,18 @@ def compute_expert_tokens(sorted_expert_for_source_row: Array, num_expert: int) 
     precision=Precision.EXACT,
 )
 def re_routing(
-    tokens: Array, expert_token_num_per_rank: Array, per_token_scales: Array | None
+    tokens: Array,
+    expert_token_num_per_rank: Array,
+    per_token_scales: Array | None,
+    expert_token_num_type: int,
+    idx_type: int,
+    tokens_dtype: int | None,
 ) -> tuple[Array, ...]:
     """From tokens sorted by rank and then by expert, to the reverse."""
     expect_rank((2,), tokens=tokens, expert_token_num_per_rank=expert_token_num_per_rank)
+    expect_one_of("expert_token_num_type", expert_token_num_type, (0, 1))
+    expect_one_of("idx_type", idx_type, (0, 1))
+    factors.kind_of("tokens_dtype", tokens.dtype, tokens_dtype)
     counts, total = expert_token_num_per_rank, len(tokens)
     expect(
         counts.size and counts.dtype.kind in "iu",
@@ -279,7 +304,9 @@ def re_routing(
     require(counted == total, RuntimeError, f"the counts add up to {{}}, not to {total} tokens", counted)
     order = stable_order(jnp.searchsorted(counts.cumsum(), jnp.arange(total), side="right") % counts.shape[1])
     scales = jnp.zeros(total, jnp.float32) if per_token_scales is None else take_rows(per_token_scales, order)
-    return take_rows(tokens, order), scales, order, counts.sum(0, dtype=counts.dtype)
+    by_expert = counts.sum(0) if expert_token_num_type else counts.sum(0).cumsum()
+    index = inverse_order(order) if idx_type else order
+    return take_rows(tokens, order), scales, index, by_expert.astype(counts.dtype)
 
 
 @lowering(

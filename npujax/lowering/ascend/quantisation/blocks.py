@@ -119,10 +119,10 @@ class Microscaling(NamedTuple):
             biased = (lax.bitcast_convert_type(peak, jnp.int32) >> _MANTISSA) - int(math.log2(largest))
         return jnp.where(jnp.isfinite(peak), jnp.maximum(biased, 0), _NAN)
 
-    def in_blocks(self, x: Array, cuts: Sequence[Blocks]) -> tuple[Array, Array]:
-        """The elements, and each block's scale as a biased exponent in uint8."""
+    def in_blocks(self, x: Array, cuts: Sequence[Blocks], sizes: Array | None = None) -> tuple[Array, Array]:
+        """The elements, and each block's scale as a biased exponent in uint8. `sizes` may set the peaks instead."""
         x = x.astype(jnp.float32)
-        biased = self._exponents(peaks(x, cuts))
+        biased = self._exponents(peaks(x if sizes is None else sizes, cuts))
         inverse = floats.decode(
             jnp.where(biased == _NAN, _NAN, 2 * _BIAS - biased).astype(jnp.uint8), floats.E8M0
         )

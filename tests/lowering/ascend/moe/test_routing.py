@@ -159,3 +159,22 @@ def test_top_k_top_p():
 
     arguments = torch.randn(4, 20), torch.tensor([0.0, 0.5, 0.9, 1.0]), torch.tensor([20, 20, 5, 3]).int()
     against(ops.npu_top_k_top_p, formula, *arguments, exact=True)
+
+
+def test_gating_by_hash():
+    def op(x, ids, table):
+        return ops.npu_moe_gating_top_k(x, 2, input_ids=ids, tid2eid=table, norm_type=1)[:2]
+
+    def formula(x, ids, table):
+        weights = x.sigmoid().gather(1, table[ids].long())
+        return weights / weights.sum(1, True), table[ids]
+
+    against(op, formula, torch.randn(3, 4), torch.tensor([4, 0, 4]), EXPERTS, grad=True)
+    with pytest.raises(IndexError, match="index 5"):
+        op(torch.randn(1, 4).npu(), torch.tensor([5]).npu(), EXPERTS.npu())[0].cpu()
+
+
+def test_re_routing_with_running_totals_and_scatter_indices(ideal):
+    x, counts = torch.randn(6, 2), torch.tensor([[1, 2], [3, 0]], dtype=torch.int32)
+    rows, _, places, ends = ops.npu_moe_re_routing(x.npu(), counts.npu(), expert_token_num_type=0, idx_type=1)
+    assert_close((rows[places], ends), (x, torch.tensor([4, 6], dtype=torch.int32)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from npujax.checks.card import BOOL, F16, FLOATS, I32, Card
+from npujax.checks.card import BOOL, F16, FLOATS, I32, INDICES, Card
 from npujax.checks.limits.ascend.quantisation.words import DOCSTRINGS, documented
 from npujax.checks.limits.ascend.reports import sglang, vllm_ascend
 from npujax.checks.rules import doubts, host_code, misleads, refuses
@@ -43,7 +43,10 @@ def softmax_choices(card: Card, k: int) -> None:
 
 
 @refuses("npu::npu_moe_gating_top_k", source=host_code("MoeGatingTopK"), typed=True)
-def top_k_dtypes(card: Card, x: Tensor, bias: Tensor | None) -> None:
+def top_k_dtypes(
+    card: Card, x: Tensor, bias: Tensor | None, input_ids: Tensor | None, tid2eid: Tensor | None
+) -> None:
+    card.dtype(INDICES, input_ids=input_ids, tid2eid=tid2eid)
     card.dtype(FLOATS, x=x)
     card.same_dtype(x=x, bias=bias)
 

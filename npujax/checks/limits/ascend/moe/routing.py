@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from npujax.checks.card import F16, F32, FLOATS, HALVES, I8, I32, INDICES, Card
+from npujax.checks.card import BF16, F16, F32, FLOATS, HALVES, I8, I32, INDICES, Card
 from npujax.checks.limits.ascend.quantisation.words import DOCSTRINGS, documented, named
 from npujax.checks.rules import doubts, host_code, misleads, op_plugin, refuses
-from npujax.config.chips import A2_AND_A3
+from npujax.config.chips import A2_AND_A3, BEFORE_950
 
 _V2 = "npu_moe_init_routing_v2"
-_PLAIN, _STATIC, _DYNAMIC = -1, 0, 1
+_PLAIN, _STATIC, _DYNAMIC, _INT4 = -1, 0, 1, 13
 _MOST_CHOICES = 2**24 - 1
 
 
@@ -44,6 +44,20 @@ def table_of_choices(card: Card, expert_idx: Tensor) -> None:
 def int4_has_its_own_mode(card: Card, quant_mode: int, x_dtype: int | None) -> None:
     if quant_mode == _DYNAMIC and named(x_dtype) == "int4":
         card.fault("x_dtype.value", "x_dtype int4 with quant_mode=1", "int4 with quant_mode=13")
+
+
+@refuses(f"npu::{_V2}", source=host_code("MoeInitRoutingV2"))
+def int4_mode(card: Card, x: Tensor, scale: Tensor | None, offset: Tensor | None, quant_mode: int) -> None:
+    if quant_mode == _INT4:
+        card.dtype((F32, BF16), x=x)
+        card.dtype([F32], scale=scale)
+        card.absent("with quant_mode=13", offset=offset)
+
+
+@doubts(f"npu::{_V2}", source=op_plugin(f"test/test_custom_ops/test_{_V2}.py"), families=BEFORE_950)
+def modes_of_the_950(card: Card, quant_mode: int) -> None:
+    """Upstream runs the tests of the others on that chip alone."""
+    card.value((_PLAIN, _STATIC, _DYNAMIC), quant_mode=quant_mode)
 
 
 @documented(_V2, families=("310P", *A2_AND_A3), typed=True)
@@ -112,6 +126,17 @@ def compute_expert_tokens(card: Card, sorted_expert_for_source_row: Tensor, num_
     card.dtype([I32], sorted_expert_for_source_row=sorted_expert_for_source_row)
     card.between(0, _MOST_CHOICES, choices=sorted_expert_for_source_row.numel())
     card.between(1, 2048, num_expert=num_expert)
+
+
+@refuses("npu::npu_moe_re_routing", source=host_code("MoeReRouting"))
+def re_routed_kind(card: Card, tokens_dtype: int | None) -> None:
+    card.value(("hifloat8", "float4_e2m1fn_x2", "float4_e1m2fn_x2"), tokens_dtype=named(tokens_dtype))
+
+
+@documented("npu_moe_re_routing")
+def re_routing_options(card: Card, expert_token_num_type: int, idx_type: int) -> None:
+    card.value([1], expert_token_num_type=expert_token_num_type, instead="call cumsum on the counts")
+    card.value([0], idx_type=idx_type, instead="call argsort on the indices")
 
 
 @documented("npu_moe_re_routing")
