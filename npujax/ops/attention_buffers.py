@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npujax.config.dtype_codes import NAMES
 from npujax.dispatch.define import composite
 from npujax.lowering.ascend.attention import atb_attention, atb_latent, infer_attention
 from npujax.lowering.ascend.attention.fusion_attention import LANES
@@ -59,6 +60,7 @@ def inference_results(
     num_key_value_heads: int,
     softmax_lse_flag: bool,
     query_rope: Tensor | None,
+    out_dtype: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     if input_layout not in infer_attention.LAYOUTS:
         raise RuntimeError(
@@ -76,9 +78,11 @@ def inference_results(
     dtype = (
         query.dtype if query.element_size() > 1 else torch.float16 if query_rope is None else query_rope.dtype
     )
-    result = query.new_empty(
-        _shape(result_layout or layout, sizes), dtype=dtype if quant_scale2 is None else torch.int8
-    )
+    if out_dtype is not None and (quant_scale2 is not None or query.element_size() == 1):
+        dtype = getattr(torch, NAMES[out_dtype], torch.uint8)
+    elif quant_scale2 is not None:
+        dtype = torch.int8
+    result = query.new_empty(_shape(result_layout or layout, sizes), dtype=dtype)
     lse = [*_shape("TN" if "T" in layout else "BNS", sizes), 1] if softmax_lse_flag else [0]
     return result, query.new_empty(lse, dtype=torch.float32)
 

@@ -214,6 +214,26 @@ def sparse_mask(
     return hiding(hidden)
 
 
+def tree_mask(mask: Array, queries: Tokens, is_packed: bool) -> Edit:
+    """The last keys are the queries' own, and a square for each sequence says which of those are hidden."""
+    squares = queries.lengths**2
+    if is_packed:
+        expect(mask.ndim == 1, f"a packed tree mask is a vector, but got size {mask.shape}")
+        message = f"the tree mask has {mask.size} elements, but the squares of the lengths add up to {{}}"
+        checks.require(squares.sum() <= mask.size, RuntimeError, message, squares.sum())
+    else:
+        wanted = (*queries.position.shape, queries.position.shape[1])
+        expect(mask.shape == wanted, f"a tree mask must have size {wanted}, but got {mask.shape}")
+
+    def hidden(grid: Grid) -> Array:
+        own = grid.j - (grid.key_length - grid.query_length)
+        start = (squares.cumsum() - squares)[grid.sequence]
+        at = (start + grid.i * grid.query_length + own,) if is_packed else (grid.sequence, grid.i, own)
+        return (own >= 0) & (mask.at[at].get(mode="clip") != 0)
+
+    return hiding(hidden)
+
+
 class Attended(NamedTuple):
     output: Array
     peak: Array
@@ -253,13 +273,14 @@ def attend(
     edits: Sequence[Edit],
     *,
     sink: Array | None = None,
-    dropout: Edit | None = None,
+    weigh: Edit | None = None,
     statistics: Sequence[Array] = (),
 ) -> Attended:
     """A query sees the keys of its own sequence that `edits` leave visible. With none, it gives zeros.
 
-    `sink` is one more score for each head, which has no value. `statistics` are a peak and a total to
-    normalise by, when these keys are only some of those that the softmax is over.
+    `sink` is one more score for each head, which has no value. `weigh` drops or rounds the weights of the
+    values, once they are summed. `statistics` are a peak and a total to normalise by, when these keys are
+    only some of those that the softmax is over.
     """
     (batch, heads, length, width), groups = query.shape, key.shape[1]
     sizes_match = key.shape[:3] == value.shape[:3] and key.shape[0] == batch and key.shape[3] == width
@@ -291,7 +312,7 @@ def attend(
         shift = jnp.where(jnp.isneginf(peak), 0, peak)
         powers = jnp.exp(scores - shift)
         total = powers.sum(-1, keepdims=True) + jnp.exp(extra - shift)
-        mixed = by_group(powers if dropout is None else dropout(powers, grid)) @ value
+        mixed = by_group(powers if weigh is None else weigh(powers, grid)) @ value
         divisor = given[1] if given else total
         output = mixed.reshape(*shape, value.shape[3]) / jnp.where(divisor == 0, 1, divisor)
         return Attended(output, peak, total)

@@ -208,7 +208,7 @@ def _attention(
         dropout = _dropout(keep_prob, random_key, False, head_num, queries, keys)
     order = head_major_order(queries, head_num) if is_packed and not softmax_layout else None
     given = [load_statistic(x, q.shape[:3], is_packed, order) for x in statistics]
-    result = attending.attend(q, k, v, queries, keys, edits, sink=sink, dropout=dropout, statistics=given)
+    result = attending.attend(q, k, v, queries, keys, edits, sink=sink, weigh=dropout, statistics=given)
     return result, given, order
 
 

@@ -11,10 +11,17 @@ from jax import Array, lax
 
 from npujax.lowering import checks
 from npujax.lowering.ascend.attention import attending, paging
-from npujax.lowering.ascend.attention.attending import Tokens, from_layout, to_layout
-from npujax.lowering.ascend.quantisation.integers import to_integers, unpack_int4
+from npujax.lowering.ascend.attention.attending import Edit, Grid, Tokens, from_layout, to_layout
+from npujax.lowering.ascend.quantisation.floats import FLOAT8
+from npujax.lowering.ascend.quantisation.integers import (
+    dtype_named,
+    narrowed,
+    saturated,
+    scale_of,
+    unpack_int4,
+)
 from npujax.lowering.by_name import expect, expect_one_of, unsupported
-from npujax.lowering.registry import Dtypes, lowering
+from npujax.lowering.registry import Dtypes, Typed, lowering
 from npujax.precision import Precision, is_float
 
 LAYOUTS = (
@@ -22,6 +29,7 @@ LAYOUTS = (
     *("BNSD_BSND", "BSH_BNSD", "BSND_BNSD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
 )
 _UNLIMITED = 2147483647
+_TREE = 9
 
 
 def _by_token(cache: Array, heads: int, block_size: int) -> Array:
@@ -48,8 +56,7 @@ def _dequantised(x: Array, scale: Array | None, offset: Array | None, mode: int)
     )
     if scale is None:
         return x
-    if mode not in range(4):
-        unsupported(f"dequantisation mode {mode}")
+    expect_one_of("the mode of dequantisation", mode, range(4))
     batch, heads, length, width = x.shape
     shape = [(1, heads, 1, width), (batch, 1, -1, 1), (1, heads, 1, 1), (batch, heads, -1, 1)][mode]
 
@@ -66,7 +73,17 @@ def _dequantised(x: Array, scale: Array | None, offset: Array | None, mode: int)
     return (x if offset is None else x + spread(offset)) * spread(scale)
 
 
-def _quantised(x: Array, scale: Array, offset: Array | None) -> Array:
+def _number(name: str, scale: Array | None) -> Array:
+    expect(scale is not None and scale.size == 1, f"a query in int8 needs {name}, of one element")
+    assert scale is not None
+    return scale_of(scale).reshape(())
+
+
+def _in_int8(scale: Array) -> Edit:
+    return lambda powers, grid: saturated(powers * scale, "int8")
+
+
+def _quantised(x: Array, scale: Array, offset: Array | None, out_dtype: int | None) -> Array:
     def spread(factor: Array) -> Array:
         count = x.shape[1] * x.shape[3]
         expect(
@@ -74,7 +91,31 @@ def _quantised(x: Array, scale: Array, offset: Array | None) -> Array:
         )
         return factor.reshape(() if factor.size == 1 else (x.shape[1], 1, x.shape[3]))
 
-    return to_integers(x * spread(scale) + (0 if offset is None else spread(offset)))
+    kind = dtype_named("out_dtype", out_dtype, ("int8", *FLOAT8))
+    return narrowed(x * spread(scale) + (0 if offset is None else spread(offset)), kind)
+
+
+def _right_aligned(name: str, tokens: Tokens, padding: Array, may_overrun: bool) -> tuple[Tokens, Array]:
+    """With each sequence ending `padding` tokens before the end of its row, and where each then starts."""
+    batch, size = tokens.position.shape
+    fits = padding.dtype.kind == "i" and padding.size in (1, batch)
+    expect(fits, f"{name} must be an integer, or one for each of {batch} sequences")
+    starts = (size - jnp.clip(padding.ravel(), 0, size + 1) - tokens.lengths).astype(jnp.int32)
+    if not may_overrun:
+        checks.require(starts >= 0, RuntimeError, f"a sequence and its {name} exceed {size} tokens")
+    position = tokens.position - starts[:, None]
+    lengths = jnp.where(starts < 0, 0, tokens.lengths)
+    return Tokens(tokens.sequence, jnp.where(position < 0, size, position), lengths), starts
+
+
+def _with_padding(edit: Edit, query_starts: Array, key_starts: Array) -> Edit:
+    """For a table that has rows and columns for the padding too."""
+
+    def shifted(scores: Array, grid: Grid) -> Array:
+        i, j = grid.i + query_starts[grid.sequence], grid.j + key_starts[grid.sequence]
+        return edit(scores, grid._replace(i=i, j=j))
+
+    return shifted
 
 
 def _after_prefix(keys: Tokens, size: int, length: Array | None) -> Tokens:
@@ -125,7 +166,13 @@ def infer_attention(
     value_antiquant_mode: int = 0,
     softmax_lse_flag: bool = False,
     inner_precise: int = 1,
-) -> tuple[Array, Array]:
+    query_padding_size: Array | None = None,
+    kv_padding_size: Array | None = None,
+    dequant_scale1: Array | None = None,
+    quant_scale1: Array | None = None,
+    dequant_scale2: Array | None = None,
+    out_dtype: int | None = None,
+) -> tuple[Array | Typed, Array]:
     expect_one_of("input_layout", input_layout, LAYOUTS)
     expect_one_of("sparse_mode", sparse_mode, range(10))
     expect_one_of("inner_precise", inner_precise, range(4))
@@ -133,8 +180,13 @@ def infer_attention(
     expect((query_rope is None) == (key_rope is None), "query_rope and key_rope go together")
     has_prefix = key_shared_prefix is not None
     expect(has_prefix == (value_shared_prefix is not None), "the two shared prefixes go together")
-    if not is_float(query.dtype):
-        unsupported(f"a query in {query.dtype}")
+    is_int8 = query.dtype == key.dtype == np.int8 and query_rope is None
+    if not (is_int8 or is_float(query.dtype)):
+        unsupported(f"a query in {query.dtype}, other than int8 with int8 keys and no query_rope")
+    expect(
+        is_int8 or all(x is None for x in (dequant_scale1, quant_scale1, dequant_scale2)),
+        "the scales of the two products are for a query in int8",
+    )
     expect(
         dtypes["key"] == dtypes["value"]
         and (dtypes["key"] == dtypes["query"] or not is_float(dtypes["key"])),
@@ -158,6 +210,23 @@ def infer_attention(
         expect(fits, f"{name}_shared_prefix must be one sequence, with the head size of {name}")
         return jnp.concatenate([prefix.repeat(x.shape[0], 0), x], 2)
 
+    def dequantised(x: Array, scale: Array | None, offset: Array | None, mode: int) -> Array:
+        """Modes 4 and 5 are 1 and 3, with the numbers in pages like the cache's."""
+        if mode not in (4, 5):
+            return _dequantised(x, scale, offset, mode)
+        expect(is_paged, f"dequantisation mode {mode} needs a block_table")
+        wanted = (len(key), *(groups,) * (mode == 5), block_size)
+        fits = all(each is None or each.shape == wanted for each in (scale, offset))
+        expect(fits, f"scales and offsets of mode {mode} must have size {wanted}")
+
+        def by_sequence(pages: Array | None) -> Array | None:
+            if pages is None or block_table is None:
+                return None
+            by_token = pages.reshape(len(key), -1, block_size, 1).swapaxes(1, 2)
+            return paging.sequences(by_token, block_table, jnp.asarray(actual_seq_lengths_kv))
+
+        return _dequantised(x, by_sequence(scale), by_sequence(offset), 1 if mode == 4 else 3)
+
     if antiquant_scale is not None and key_antiquant_scale is None:
         are_pairs = all(x is None or x.shape[:1] == (2,) for x in (antiquant_scale, antiquant_offset))
         expect(are_pairs, "antiquant_scale and antiquant_offset hold the keys' numbers and then the values'")
@@ -167,8 +236,16 @@ def infer_attention(
         key_antiquant_mode = value_antiquant_mode = antiquant_mode
     q = from_layout("query", query, layout, num_heads)
     k, v = cached("key", key, key_shared_prefix), cached("value", value, value_shared_prefix)
-    k = _dequantised(k, key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
-    v = _dequantised(v, value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
+    weigh: Edit | None = None
+    if is_int8:
+        expect(
+            key_antiquant_scale is value_antiquant_scale is None, "a query in int8 takes no antiquant scales"
+        )
+        q, v = q * _number("dequant_scale1", dequant_scale1), v * _number("dequant_scale2", dequant_scale2)
+        weigh = _in_int8(_number("quant_scale1", quant_scale1))
+    else:
+        k = dequantised(k, key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
+        v = dequantised(v, value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
     if query_rope is not None and key_rope is not None:
         q = attending.with_rotary("query", q, from_layout("query_rope", query_rope, layout, num_heads))
         k = attending.with_rotary("key", k, cached("key_rope", key_rope))
@@ -191,6 +268,21 @@ def infer_attention(
     if is_packed and is_paged:
         k, v, keys = attending.end_to_end(k), attending.end_to_end(v), keys.flattened()
 
+    # Without its lengths, or with one query, a padding size has no effect.
+    query_starts = key_starts = jnp.zeros_like(queries.lengths)
+    moves_queries = query_padding_size is not None and actual_seq_lengths is not None and not decoding
+    moves_keys = kv_padding_size is not None and actual_seq_lengths_kv is not None
+    if moves_queries or moves_keys:
+        expect(not (is_packed or is_paged or has_prefix), "left padding needs plain, padded keys")
+        pre_tokens, next_tokens = (pre_tokens, next_tokens) if sparse_mode else (_UNLIMITED, _UNLIMITED)
+    if moves_queries and query_padding_size is not None:
+        queries, query_starts = _right_aligned("query_padding_size", queries, query_padding_size, False)
+    if moves_keys and kv_padding_size is not None:
+        keys, key_starts = _right_aligned("kv_padding_size", keys, kv_padding_size, decoding)
+
+    def placed(edit: Edit) -> Edit:
+        return _with_padding(edit, query_starts, key_starts) if moves_queries or moves_keys else edit
+
     def check(table: Array, name: str = "atten_mask") -> None:
         ragged = is_packed or is_paged or has_prefix
         attending.check_table(name, table, num_heads, queries, keys, is_packed=ragged)
@@ -200,19 +292,26 @@ def infer_attention(
         edits.insert(0, attending.rounding_to_half)
     if pse_shift is not None:
         check(pse_shift, "pse_shift")
-        edits.append(attending.adding(pse_shift))
-    if atten_mask is not None:
+        edits.append(placed(attending.adding(pse_shift)))
+    if atten_mask is not None and sparse_mode == _TREE:
+        expect(not (moves_queries or moves_keys), "a tree mask cannot go with left padding")
+        edits.append(attending.tree_mask(atten_mask, queries, is_packed))
+    elif atten_mask is not None:
         if decoding and atten_mask.shape[-2:] != attending.COMPRESSED:
             atten_mask, sparse_mode = atten_mask[:, None] if atten_mask.ndim == 2 else atten_mask, 1
         atten_mask = atten_mask[:, None] if atten_mask.ndim == 3 else atten_mask
         if sparse_mode > 4:
             unsupported(f"sparse_mode={sparse_mode}")
-        edits.append(attending.sparse_mask(atten_mask, sparse_mode, pre_tokens, next_tokens, check))
-    result = attending.attend(q, k, v, queries, keys, edits, sink=learnable_sink)
-    output = result.output if quant_scale2 is None else _quantised(result.output, quant_scale2, quant_offset2)
+        hiding = attending.sparse_mask(atten_mask, sparse_mode, pre_tokens, next_tokens, check)
+        edits.append(placed(hiding) if sparse_mode < 2 else hiding)
+    result = attending.attend(q, k, v, queries, keys, edits, sink=learnable_sink, weigh=weigh)
     lse_layout = "TND" if is_packed else "BNSD"
     lse = to_layout(result.log_sum_exp, lse_layout) if softmax_lse_flag else jnp.zeros(0, jnp.float32)
-    return to_layout(output, input_layout.rpartition("_")[2]), lse
+    layout = input_layout.rpartition("_")[2]
+    if quant_scale2 is not None:
+        return to_layout(_quantised(result.output, quant_scale2, quant_offset2, out_dtype), layout), lse
+    dtype = dtype_named("out_dtype", out_dtype, ("float16" if is_int8 else dtypes["query"].name,))
+    return Typed(to_layout(result.output, layout), jnp.dtype(dtype)), lse
 
 
 def _tensors(names: str) -> str:
@@ -280,11 +379,11 @@ for _name, _parameters in PARAMETERS.items():
     float scale_value=1.0, int pre_tokens={_UNLIMITED}, int next_tokens=0, str input_layout="BSH",
     int num_key_value_heads=0, SymInt[]? actual_seq_lengths_kv=None, int sparse_mode=0) -> Tensor""",
     forwards=infer_attention,
-    renames={"scale_value": "scale"},
+    renames={"scale_value": "scale", "deq_scale1": "dequant_scale1", "deq_scale2": "dequant_scale2"},
     ignores=_RESERVED,
     **_OPTIONS,
 )
-def prompt_attention(sparse_mode: int, **arguments: Any) -> Array:
+def prompt_attention(sparse_mode: int, **arguments: Any) -> Array | Typed:
     """Modes 10 to 14 are 0 to 4 in high precision."""
     if 10 <= sparse_mode <= 14:
         return infer_attention(sparse_mode=sparse_mode - 10, inner_precise=0, **arguments)[0]
@@ -301,5 +400,5 @@ def prompt_attention(sparse_mode: int, **arguments: Any) -> Array:
     ignores=_RESERVED,
     **_OPTIONS,
 )
-def incremental_attention(**arguments: Any) -> Array:
+def incremental_attention(**arguments: Any) -> Array | Typed:
     return infer_attention(**arguments)[0]

@@ -293,3 +293,20 @@ def test_compiled_with_lengths_on_the_cpu():
 
     inputs = packed()[0].npu(), torch.tensor([2, 7])
     assert_close(torch.compile(fn, backend="npujax", fullgraph=True)(*inputs), fn(*inputs).cpu())
+
+
+def test_v3_writes_into_buffers():
+    (q, k, v), forward = (x.npu() for x in qkv()), torch_npu.npu_fusion_attention_v3
+    expected = forward(q, k, v, 4, "BNSD")
+    workspace = torch_npu._npu_fusion_attention_v3_get_max_workspace(q, k, v, 4, "BNSD")
+    out = [torch.ones_like(x).npu() for x in expected]
+    forward.out(q, k, v, 4, "BNSD", workspace=workspace, out=out)
+    assert_close(out, [x.cpu() for x in expected], exact=True)
+
+    backward, args = torch_npu.npu_fusion_attention_grad_v3, (q, k, v, out[0], 4, "BNSD")
+    saved = dict(zip(("attention_in", "softmax_max", "softmax_sum"), out))
+    grads = torch_npu._npu_fusion_attention_grad_v3_infer_output(q, k, v)
+    backward.out(*args, **saved, out=list(grads))
+    assert_close(grads[:3], [x.cpu() for x in backward(*args, **saved)[:3]], exact=True)
+    with pytest.raises(RuntimeError, match="does not fit a buffer"):
+        backward.out(*args, **saved, out=list(grads[::-1]))

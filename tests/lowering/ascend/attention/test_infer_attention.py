@@ -142,8 +142,91 @@ def test_v2_with_rope_and_merging():
 
 
 def test_what_is_not_implemented_is_named():
-    with pytest.raises(NotImplementedError, match="kv_padding_size"):
-        on_npu(infer, *qkv(), kv_padding_size=torch.tensor([1]), input_layout="BNSD", **HEADS)
+    with pytest.raises(NotImplementedError, match="key_rope_antiquant_scale"):
+        on_npu(infer, *qkv(), key_rope_antiquant_scale=torch.ones(1), input_layout="BNSD", **HEADS)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_left_padding(is_causal):
+    (q, k, v), mask, pse = qkv(), torch.rand(2, 5, 7) < 0.3, torch.randn(1, 4, 5, 7)
+    options = (
+        {"atten_mask": triangle(), "sparse_mode": 3} if is_causal else {"atten_mask": mask, "next_tokens": 0}
+    )
+    options |= {
+        "actual_seq_lengths": [2, 4],
+        "actual_seq_lengths_kv": [3, 5],
+        "input_layout": "BNSD",
+        **HEADS,
+    }
+    paddings = {"query_padding_size": torch.tensor([1]), "kv_padding_size": torch.tensor([2])}
+    expected = torch.zeros_like(q)
+    for b, (rows, keys) in enumerate([(slice(2, 4), slice(2, 5)), (slice(0, 4), slice(0, 5))]):
+        hidden = mask[b, rows, keys]
+        hidden = causal(*hidden.shape) if is_causal else hidden
+        parts = q[b, :, rows], k[b, :, keys], v[b, :, keys]
+        expected[b, :, rows] = attention(*parts, 1, hidden, pse[0, :, rows, keys])
+    assert_close(on_npu(infer, q, k, v, pse_shift=pse, **options, **paddings)[0], expected)
+    with pytest.raises(RuntimeError, match="exceed 7 tokens"):
+        on_npu(infer, q, k, v, **options, kv_padding_size=torch.tensor([3]))[0].cpu()
+
+
+def test_decoding_gives_zeros_where_left_padding_overruns():
+    q, k, v = qkv(1)
+    options = {"actual_seq_lengths": [3, 6], "kv_padding_size": torch.tensor([2]), "input_layout": "BNSD"}
+    result = on_npu(torch_npu.npu_incre_flash_attention, q, k, v, **options, **HEADS)
+    assert_close(result, torch.stack([attention(q[0], k[0, :, 2:5], v[0, :, 2:5], 1), q[1] * 0]))
+
+
+def test_a_query_in_int8():
+    q, k, v = ((x * 20).round().char() for x in qkv())
+    scales = {"deq_scale1": 0.002, "quant_scale1": 127.0, "deq_scale2": 0.001}
+    options = {name: torch.tensor([x]) for name, x in scales.items()} | {"input_layout": "BNSD", **HEADS}
+    scores = scores_of(q.float(), k.float(), 0.002)
+    powers = (scores - scores.amax(-1, True)).exp()
+    expected = (powers * 127).round() @ v.float().repeat_interleave(2, 1) * 0.001 / powers.sum(-1, True)
+    assert_close(on_npu(torch_npu.npu_prompt_flash_attention, q, k, v, **options), expected.half())
+    with pytest.raises(RuntimeError, match="needs quant_scale1"):
+        on_npu(torch_npu.npu_prompt_flash_attention, q, k, v, **options | {"quant_scale1": None})
+
+
+@pytest.mark.parametrize("quant_mode", [4, 5])
+def test_scales_in_pages(quant_mode):
+    q, cache = torch.randn(2, 4, 1, 16), torch.randint(-9, 9, (5, 4, 2, 16), dtype=torch.int8)
+    scale = torch.rand(5, 4, 1 if quant_mode == 4 else 2) / 4
+    paged = scale[..., 0] if quant_mode == 4 else scale.mT
+    options = {
+        "block_table": TABLE,
+        "block_size": 4,
+        "actual_seq_lengths_kv": LENGTHS,
+        "input_layout": "BNSD",
+    }
+    for part in ("key", "value"):
+        options |= {f"{part}_antiquant_scale": paged, f"{part}_antiquant_mode": quant_mode}
+    result = on_npu(infer, q, cache.flatten(2), cache.flatten(2), **options, **HEADS)[0]
+    keys = sequences(cache * scale[..., None])
+    assert_close(result[:, :, 0], by_sequence(q.transpose(1, 2), keys, keys, 1))
+
+
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+def test_a_tree_mask_covers_the_last_keys(layout):
+    (q, k, v), trees = (x.transpose(1, 2) for x in qkv(3)), torch.rand(2, 3, 3) < 0.5
+    expected = attention(*(x.transpose(1, 2) for x in (q, k, v)), 1, F.pad(trees, (4, 0))[:, None])
+    options = {"sparse_mode": 9, "input_layout": layout, **HEADS}
+    if layout == "TND":
+        q, k, v, trees = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), trees.flatten()
+        options |= {"actual_seq_lengths": [3, 6], "actual_seq_lengths_kv": [7, 14]}
+    result = on_npu(infer, q, k, v, atten_mask=trees, **options)[0]
+    assert_close(result, expected.transpose(1, 2).reshape(q.shape))
+
+
+def test_a_result_in_float8():
+    (q, k, v), kind = qkv(), torch.float8_e5m2
+    options = {"quant_scale_out": torch.tensor([3.0]), "out_dtype": kind, "input_layout": "BNSD"}
+    options |= {"num_query_heads": 4, "num_key_value_heads": 2}
+    result = on_npu(torch_npu.npu_fused_infer_attention_score_v2, q, k, v, **options)[0]
+    assert_close(result.cpu().float(), (attention(q, k, v, 1) * 3).to(kind).float())
+    buffer = on_npu(torch_npu._npu_fused_infer_attention_score_v2_infer_output, q, v, **options)[0]
+    assert buffer.dtype == result.dtype == kind
 
 
 def test_atb_paged_attention():

@@ -211,7 +211,7 @@ def _common(card: Card, call: Call) -> None:
     if not call.is_latent:
         card.between(-inf, 64, heads_per_key_head=q.heads // call.groups)
     if (bias := call["pse_shift"]) is not None:
-        card.same_dtype(query=query, pse_shift=bias)
+        card.dtype((F16 if query.dtype is I8 else query.dtype,), pse_shift=bias)
         rows = 1 if call.is_decoding else _at_least(bias, -2, q.length)
         biases = [(batch, q.heads, rows, "keys") for batch in (q.batch, 1)]
         card.shape(*biases, pse_shift=bias, instead="expand it to the first of these")

@@ -58,6 +58,22 @@ for _op in (
     doubts(f"npu::{_op}", source=_its_test(_op), families=BEFORE_950, typed=True)(needs_950)
 
 
+@doubts(
+    *("npu::npu_quant_fusion_attention", "npu::npu_quant_fusion_attention_backward"),
+    source=_its_test("npu_quant_flash_attention_grad"),
+    families=BEFORE_950,
+    typed=True,
+)
+def attention_needs_950(card: Card) -> None:
+    card.fault("chip", "this op, which is for the Ascend950", "npu_fusion_attention in float16 or bfloat16")
+
+
+@refuses("npu::npu_quant_fusion_attention", source=host_code("FlashAttentionV2"))
+def attention_in_hifloat8(card: Card, query_dtype: int | None) -> None:
+    if card.given(query_dtype=query_dtype):
+        card.value(("hifloat8",), query_dtype=named(query_dtype))
+
+
 @documented("npu_quantize", families=BEFORE_950)
 @documented("npu_anti_quant", families=BEFORE_950)
 @documented("npu_dynamic_quant", families=BEFORE_950)
