@@ -38,13 +38,13 @@ def _as_passed(scale: float) -> float:
 
 _LAYERS = "Tensor query_layer, Tensor key_layer, Tensor value_layer"
 _OPTIONS = "Scalar scale, float keep_prob, bool query_transpose=False, bool key_transpose=False"
-_LAST = "bool value_transpose=False, bool dx_transpose=False) -> (Tensor, Tensor, Tensor)"
+_LAST = "bool value_transpose=False, bool dx_transpose=False"
+_FORWARD = f"""({_LAYERS}, Tensor attention_mask, {_OPTIONS}, bool bmm_score_transpose_a=False,
+    bool bmm_score_transpose_b=False, {_LAST})"""
+_THREE = "(Tensor, Tensor, Tensor)"
 
 
-@composite(
-    schema=f"""npu_fused_attention_score_fwd({_LAYERS}, Tensor attention_mask, {_OPTIONS},
-    bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False, {_LAST}"""
-)
+@composite(schema=f"npu_fused_attention_score_fwd{_FORWARD} -> {_THREE}")
 def attention_score(
     query_layer: Tensor,
     key_layer: Tensor,
@@ -55,16 +55,21 @@ def attention_score(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the softmax, and its flat mask."""
     if query_layer.ndim != 4:
-        raise RuntimeError(
-            f"npu_fused_attention_score_fwd: expected 4 dimensions, but got {query_layer.ndim}"
-        )
+        raise RuntimeError(f"npu_fused_attention_score: expected 4 dimensions, but got {query_layer.ndim}")
     softmax = (query_layer.float() @ key_layer.float().mT * _as_passed(scale) + attention_mask).softmax(-1)
     kept, mask = dropout(softmax, 1 - keep_prob)
     result = merge_heads(kept @ value_layer.float())
     return result.to(query_layer.dtype), softmax.detach().to(query_layer.dtype), mask.flatten()
 
 
-_BACKWARD = f"(Tensor grad_output, Tensor softmax_output, {_LAYERS}, Tensor mask, {_OPTIONS}, {_LAST}"
+@composite(schema=f"npu_fused_attention_score{_FORWARD} -> Tensor", forwards=attention_score)
+def attention_score_result(**arguments: Any) -> Tensor:
+    return attention_score(**arguments)[0]
+
+
+_BACKWARD = (
+    f"(Tensor grad_output, Tensor softmax_output, {_LAYERS}, Tensor mask, {_OPTIONS}, {_LAST}) -> {_THREE}"
+)
 
 
 @composite(schema=f"npu_fused_attention_score_backward{_BACKWARD}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -54,26 +53,6 @@ def add_softmax_dropout(x: Tensor, x1: Tensor, alpha: float, prob: float, dim: i
 def merge_heads(x: Tensor) -> Tensor:
     """From (batch, heads, length, size) to one row per token."""
     return x.transpose(1, 2).flatten(2).flatten(0, 1)
-
-
-@composite(
-    schema="""npu_fused_attention_score(Tensor query_layer, Tensor key_layer, Tensor value_layer,
-    Tensor attention_mask, Scalar scale, float keep_prob, bool query_transpose=False,
-    bool key_transpose=False, bool bmm_score_transpose_a=False, bool bmm_score_transpose_b=False,
-    bool value_transpose=False, bool dx_transpose=False) -> Tensor"""
-)
-def attention_score(
-    query_layer: Tensor,
-    key_layer: Tensor,
-    value_layer: Tensor,
-    attention_mask: Tensor,
-    scale: float,
-    keep_prob: float,
-) -> Tensor:
-    operands = query_layer, key_layer, value_layer, attention_mask
-    check_probability(keep_prob)
-    scale = float(np.float16(scale))  # As Ascend passes it to the kernel.
-    return merge_heads(F.scaled_dot_product_attention(*operands, 1 - keep_prob, scale=scale))
 
 
 @composite(
