@@ -11,6 +11,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from npujax.backend import devices, private
 from npujax.config import settings
+from npujax.config.chips import FIRST_GENERATION
+from npujax.config.dtype_codes import NAMES
 from npujax.formats import rules
 from npujax.formats.ids import INTERNAL, Format, layout_of, parse
 from npujax.formats.packing import physical
@@ -76,18 +78,23 @@ def _target(op: str, input: Tensor, acl_format: Any, shape: Sequence[int]) -> Fo
     return rules.cast_format(op, get_npu_format(input), wanted, tuple(shape), settings.current())
 
 
-def converted(input: Tensor, acl_format: int) -> Tensor:
+def _check_hints(op: str, **hints: int | torch.dtype | None) -> None:
+    """They choose the width of a card's tiles, on which no value depends."""
+    for name, hint in hints.items():
+        if not (hint is None or isinstance(hint, torch.dtype) or hint in NAMES):
+            raise RuntimeError(f"{op}: {name} must stand for a dtype, but got {hint!r}")
+        if hint is not None and (chip := settings.current().chip).family in FIRST_GENERATION:
+            raise RuntimeError(f"{op}: the cast of an {chip.name} takes no {name}")
+
+
+def converted(input: Tensor, acl_format: int, customize_dtype: int | None, input_dtype: int | None) -> Tensor:
+    _check_hints("npu_format_cast", customize_dtype=customize_dtype, input_dtype=input_dtype)
     target = _target("npu_format_cast", input, acl_format, input.shape)
     return wrap(with_layout(read(input), layout_of(target)), contiguous(input.dtype, input.shape), target)
 
 
-def _check_hints(op: str, customize_dtype: Any, input_dtype: Any) -> None:
-    if customize_dtype is not None or input_dtype is not None:
-        raise NotImplementedError(f"{op}: npujax does not model customize_dtype or input_dtype")
-
-
 def npu_format_cast(
-    input: Tensor, acl_format: int | Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
+    input: Tensor, acl_format: int | Tensor, customize_dtype: Any = None, *, input_dtype: Any = None
 ) -> Tensor:
     """The same values in another format, given by its id or by a tensor that has it.
 
@@ -97,27 +104,27 @@ def npu_format_cast(
         return handle_torch_function(npu_format_cast, (input,), input, acl_format)
     op = "npu_format_cast"
     expect_npu(op, input)
-    _check_hints(op, customize_dtype, input_dtype)
+    hints = {"customize_dtype": customize_dtype, "input_dtype": input_dtype}
     if torch.compiler.is_compiling() and not isinstance(acl_format, Tensor):
-        return torch.ops.npu.npu_format_cast(input, int(acl_format))
+        return torch.ops.npu.npu_format_cast(input, int(acl_format), **hints)
     storage = storage_of(input)
     wanted = get_npu_format(acl_format) if isinstance(acl_format, Tensor) else parse(op, acl_format)
     if wanted is storage.format or (wanted not in INTERNAL and storage.format not in INTERNAL):
         storage.format = wanted
         return input
-    return torch.ops.npu.npu_format_cast(input, int(wanted))
+    return torch.ops.npu.npu_format_cast(input, int(wanted), **hints)
 
 
 @private.hidden_from_dynamo
 def npu_format_cast_(
-    input: Tensor, acl_format: int | Tensor, *, customize_dtype: Any = None, input_dtype: Any = None
+    input: Tensor, acl_format: int | Tensor, customize_dtype: Any = None, *, input_dtype: Any = None
 ) -> Tensor:
     """Convert the tensor's whole storage, for all its views. Given a tensor, copy its values instead."""
     if _is_intercepted(input):
         return handle_torch_function(npu_format_cast_, (input,), input, acl_format)
     op = "npu_format_cast_"
     expect_npu(op, input)
-    _check_hints(op, customize_dtype, input_dtype)
+    _check_hints(op, customize_dtype=customize_dtype, input_dtype=input_dtype)
     if isinstance(acl_format, Tensor):
         expect_npu(op, acl_format)
         return input.copy_(acl_format)

@@ -194,3 +194,15 @@ def test_a_saved_format_that_does_not_fit_is_refused(monkeypatch):
     torch.save(packed(2, 3), buffer := io.BytesIO())
     with pytest.raises(RuntimeError, match="does not fit"):
         torch.load(io.BytesIO(buffer.getvalue()))
+
+
+@pytest.mark.parametrize("cast", [torch_npu.npu_format_cast, torch_npu.npu_format_cast_])
+def test_hints_change_neither_values_nor_the_format(cast):
+    x = torch.randint(0, 9, (20, 24), dtype=torch.int32)
+    y = cast(x.npu(), 29, torch.int32, input_dtype=torch_npu.int4)
+    assert get_npu_format(y) is Format.FRACTAL_NZ
+    assert_close(y, x)
+    with pytest.raises(RuntimeError, match="must stand for a dtype"):
+        cast(x.npu(), 29, customize_dtype=1000)
+    with npujax.configure(chip="Ascend310P3"), pytest.raises(RuntimeError, match="takes no customize_dtype"):
+        cast(x.npu(), 29, customize_dtype=3)
