@@ -100,6 +100,18 @@ def rms_norm_quant(
 
 
 @lowering(
+    schema="""atb::_npu_quant_rms_norm(Tensor self, Tensor gamma, Tensor beta, Tensor scale, Tensor offset,
+    Tensor(a!) output, float eps=1e-05) -> ()"""
+)
+def atb_rms_norm_quant(
+    x: Array, gamma: Array, beta: Array, scale: Array, offset: Array, output: Array, eps: float
+) -> Array:
+    fits = output.dtype == jnp.int8 and output.shape == x.shape
+    expect(fits, f"output must be int8 and have the input's shape, {x.shape}")
+    return rms_norm_quant(x, gamma, beta, scale, offset, eps, None)
+
+
+@lowering(
     schema=f"""npu_add_rms_norm_quant({_RESIDUAL}, Tensor scales1, Tensor? zero_points1, Tensor? beta=None,
     Tensor? scales2=None, Tensor? zero_points2=None, *, int axis=-1, float epsilon=1e-06, bool div_mode=True,
     int? dst_type=None) -> (Tensor, Tensor, Tensor)""",

@@ -90,3 +90,15 @@ def test_group_norms_with_an_activation():
         lambda x, w, b: F.silu(F.group_norm(x, 3, w, b)),
         *arguments,
     )
+
+
+def test_atb_rms_norm_that_quantises():
+    def op(x, gamma, beta, scale, zero):
+        output = torch.empty_like(x, dtype=torch.int8)
+        ops._npu_quant_rms_norm(x, gamma, beta, scale, zero, output, 1e-6)
+        return output
+
+    def formula(x, gamma, beta, scale, zero):
+        return int8((rms(x, gamma)[0] + beta) / scale + zero)
+
+    against(op, formula, *residual()[1:], torch.randn(8), torch.tensor([0.1]), torch.tensor([3]).char())
