@@ -78,10 +78,11 @@ def uniform(x: Type, low: Number, high: Number, *, rng: Array) -> Array:
 
 
 @_fills("normal_functional", "mean", "std", check=_expects("std >= 0.0", lambda mean=0, std=1: std >= 0))
-def normal(x: Type, mean: Number, std: Number, *, rng: Array) -> Array:
+def normal(x: Type, mean: Number, std: Number, *, rng: Array, ideal: bool = True) -> Array:
     if x.dtype.kind == "c":
         return _parts(x, lambda part: normal(part, mean, std * math.sqrt(0.5), rng=rng))
-    dtype = _floating("normal_", x)
+    is_cut = not ideal and x.dtype.kind in "biu"  # A card fills integers too, as upstream's tests show.
+    dtype = np.dtype(np.float32) if is_cut else _floating("normal_", x)
     noise = splitmix.normal(rng, x.shape, dtype)
     return (jnp.asarray(mean, dtype) + jnp.asarray(std, dtype) * noise).astype(x.dtype)
 

@@ -151,7 +151,7 @@ def test_reparameterised_gradients():
     [
         lambda x: x.uniform_(1, 0),
         lambda x: x.half().uniform_(0, 1e6),
-        lambda x: x.long().normal_(),
+        lambda x: x.long().exponential_(),
         lambda x: x.bernoulli_(1.5),
         lambda x: x.bernoulli(),
         lambda x: x.random_(3, 3),
@@ -173,3 +173,10 @@ def test_bad_arguments(call, device):
 def test_a_card_never_draws_the_largest_value_of_a_dtype(chip, largest):
     with npujax.configure(chip=chip):
         assert empty(torch.bool).random_().cpu().max() == largest
+
+
+def test_a_card_draws_normal_integers():
+    drawn = empty(torch.int32).normal_(1000, 50).cpu().double()
+    assert abs(drawn.mean() - 999.5) < 2 and abs(drawn.std() - 50) < 2
+    with npujax.configure(chip="ideal"), pytest.raises(NotImplementedError, match="floating-point"):
+        empty(torch.int32).normal_()
