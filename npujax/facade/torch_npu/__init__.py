@@ -12,6 +12,7 @@ from npujax.backend import lifecycle as _lifecycle
 from npujax.config.dtype_codes import ASCEND_CODES
 from npujax.formats.ids import Format
 from npujax.npu.paths import offer as _offer
+from npujax.npu.refusals import obfuscation_calculate, obfuscation_finalize, obfuscation_initialize
 from npujax.npu.utils import _erase_stream as erase_stream
 from npujax.npu.utils import npu_alloc_float_status, npu_clear_float_status, npu_get_float_status
 from npujax.tensor.formats import (
