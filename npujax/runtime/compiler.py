@@ -27,7 +27,11 @@ from npujax.runtime.transposes import defer_transposes
 from npujax.runtime.vectors import store_vectors
 
 LAYOUT_PASSES = (layout.insert_packing, layout.cancel_packing, layout.keep_packed, layout.expand_packing)
-PLATFORM_REWRITES = {"cpu": (store_vectors,), "gpu": (order_scatters, round_quotients)}
+
+
+def rewrites_for(platform: str) -> Sequence[Callable[..., Any]]:
+    """The last rewrites of the jaxpr, which make up for the ways of one of XLA's back ends."""
+    return {"cpu": [store_vectors], "gpu": [order_scatters, round_quotients]}.get(platform, [order_scatters])
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
@@ -69,7 +73,7 @@ class Lowered:
         rewrites = [split_sums]
         if any(entry and entry.precision is Precision.CONV for entry in entries):
             rewrites.append(defer_transposes)
-        rewrites += PLATFORM_REWRITES.get(device.platform, (order_scatters,))
+        rewrites += rewrites_for(device.platform)
         with tracing():
             program = jit(self.program).trace(*inputs)
             self.jaxprs = {"lowering": program.jaxpr}  # After each stage.

@@ -59,8 +59,8 @@ class Program:
         def restore(stored: Any) -> tuple[Any, int]:
             (code, takes, gives), nbytes, self._checks, self._depends = stored
             with tracing():
-                if b"lapack_" in code:
-                    xla.bind_lapack()
+                if b"lapack_" in code or b"hybrid_" in code:  # As the calls are named on a CPU and on a GPU.
+                    xla.bind_lapack(self._device)
                 return deserialize_and_load(code, takes, gives, self._device.client, [self._device]), nbytes
 
         if (found := entry.load(restore)) is not None:

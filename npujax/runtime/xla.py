@@ -110,10 +110,10 @@ def options_for(tier: Tier, program: jax.stages.Lowered, target: Any) -> dict[st
 
 
 @functools.cache
-def bind_lapack() -> None:
+def bind_lapack(target: Any) -> None:
     """JAX does this when it lowers a factorisation. A loaded program was never lowered, and would crash without."""
-    with jax.default_device(host()):
-        jax.jit(jax.lax.linalg.cholesky).lower(np.ones((1, 1), np.float32))
+    with jax.default_device(target):
+        jax.jit(functools.partial(jax.lax.linalg.qr, pivoting=True)).lower(np.ones((1, 1), np.float32))
 
 
 def release_compile_memory() -> None:

@@ -50,7 +50,7 @@ def test_a_second_process_compiles_nothing_and_the_folder_is_private(tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in (tmp_path / "npujax").iterdir()} == {0o600}
 
 
-@pytest.mark.parametrize("factor", ["svdvals(x)", "qr(x).R", "cholesky(x)"])
+@pytest.mark.parametrize("factor", ["svdvals(x)", "qr(x).R", "cholesky(x)", "eigvals(x)"])
 def test_a_second_process_can_start_with_a_loaded_factorisation(tmp_path, factor):
     script = f"""
         import torch, npujax
