@@ -20,6 +20,12 @@ ENTRANCES = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.de
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
 """These touch only sizes and strides, so torch's own kernels serve them."""
 
+_COMPRESSED = """
+    _to_copy values crow_indices col_indices ccol_indices row_indices
+    sparse_compressed_tensor.comp_plain_value sparse_compressed_tensor.comp_plain_value_size
+"""
+"""Their generic kernels would make or take apart a compressed sparse tensor without asking the device."""
+
 Kernel = Callable[..., Any]
 
 on_swap: list[Callable[[Tensor, Tensor], None]] = []
@@ -89,6 +95,9 @@ def register(module: ModuleType, kernel_for: Callable[[private.OpOverload], Kern
     everything.fallback(_any_sparse_op, "SparsePrivateUse1")
     for prefix, kind in (("SparseCsr", "compressed sparse"), ("Quantized", "quantised")):
         everything.fallback(functools.partial(refuse, kind), f"{prefix}PrivateUse1")
+    everything.fallback(functools.partial(refuse, "strided nested"), "NestedTensorPrivateUse1")
+    for op in (schema.named(f"aten::{name}") for name in _COMPRESSED.split()):
+        aten.impl(op, functools.partial(refuse, "compressed sparse", op), "SparseCsrPrivateUse1")
     for op in ENTRANCES:
         aten.impl(op, functools.partial(any_op, op), "PrivateUse1")
     for op in (schema.named(f"aten::{name}") for name in _VIEWS):

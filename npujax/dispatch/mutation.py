@@ -75,7 +75,7 @@ def store(
     """Write each result to its target. All are checked first, so that a refused call changes nothing."""
     for target, result in zip(targets, results, strict=True):
         dtype, shape, _ = _geometry(result)
-        if not hasattr(target.untyped_storage(), "_npujax"):
+        if not hasattr(target.untyped_storage(), "_npujax") and target.device.type != "npu":
             raise mixed_devices(op, "out" if resizing else "self", target)
         if not (dtype is target.dtype or any_dtype or torch.can_cast(dtype, target.dtype)):
             raise RuntimeError(

@@ -19,7 +19,7 @@ from npujax.formats.ids import INTERNAL
 from npujax.graph import Value, scalar
 from npujax.lowering.registry import FACTS, LOWERINGS, Lowering
 from npujax.runtime.recorder import recorder
-from npujax.tensor.storage import read_from
+from npujax.tensor.storage import read_from, storage_of
 from npujax.tensor.transfer import upload
 
 NUMBERS = (bool, int, float, complex)
@@ -132,7 +132,9 @@ def _describe(op: Operator, name: str, x: Any, operands: list[Value]) -> Any:
         if storage is None and not (
             x.is_cpu and (use is Use.ARRAY or not x.shape or takes_cpu_tensors(op.overload))
         ):
-            raise mixed_devices(op.lowering.name or op.name, name, x)
+            if x.device.type != "npu":
+                raise mixed_devices(op.lowering.name or op.name, name, x)
+            storage = storage_of(x)
         if use is _SHAPE_ONLY:
             return geometry, storage and storage.format
         value = upload(x) if storage is None else read_from(storage, x, geometry)

@@ -34,7 +34,6 @@ _dumps = needs_card("CANN writes the dump from inside its kernels")
 _faults = needs_card("it finds or repairs faults of the hardware")
 _pools = needs_card("it hands device memory to another allocator, and XLA owns the memory here")
 _obfuscates = needs_card("the keys are in the card's trusted execution environment")
-shares = needs_card("processes share device memory and events through its driver")
 
 
 @_dumps

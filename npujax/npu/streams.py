@@ -14,11 +14,12 @@ from npujax.backend import lifecycle, private, timelines
 from npujax.backend.timelines import Clock, Timeline
 from npujax.checks.order import capture, launches, waits
 from npujax.compile import queues, replay
-from npujax.npu import devices, refusals, tuning
+from npujax.npu import devices, tuning
 from npujax.runtime.recorder import recorder
 from npujax.tensor.watch import watch
 
 _NPU = int(private.DEVICE_TYPE)
+_IPC_HANDLE = b"npujax event"
 
 
 def _run_what_is_pending() -> None:
@@ -109,16 +110,14 @@ class Event(private.Event):
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> Event:
-        if interprocess:
-            raise NotImplementedError(
-                "torch.npu.Event: npujax does not model events shared between processes"
-            )
+        if interprocess and enable_timing:  # As in `csrc/npu/Event.cpp` of Ascend/pytorch.
+            raise RuntimeError("torch.npu.Event: an interprocess event cannot have enable_timing=True")
         return super().__new__(cls, "npu")
 
     def __init__(
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> None:
-        self._timed = enable_timing
+        self._timed, self._is_shared = enable_timing, interprocess
         self._device: torch.device | None = None
         self._clock: Clock = {}
         self._reached: float | None = None
@@ -172,11 +171,20 @@ class Event(private.Event):
         self.synchronize()
         return round(self._reached * 1e6)
 
-    @refusals.shares
-    def ipc_handle(self) -> Any: ...
-    @staticmethod
-    @refusals.shares
-    def from_ipc_handle(device: Any, handle: Any) -> Any: ...  # type: ignore[override]
+    def ipc_handle(self) -> bytes:
+        """Tensors reach another process as finished copies, so the event leaves that nothing to wait for."""
+        if not self._is_shared:
+            raise RuntimeError("Only an event with interprocess=True can be sent to another process")
+        self._device = self._device or torch.device("npu", devices.index_of(None))
+        return _IPC_HANDLE
+
+    @classmethod
+    def from_ipc_handle(cls, device: Any, handle: bytes) -> Event:  # type: ignore[override]
+        if handle != _IPC_HANDLE:
+            raise RuntimeError(f"from_ipc_handle takes the result of Event.ipc_handle, but got {handle!r}")
+        event = cls(interprocess=True)
+        event._device = torch.device("npu", devices.index_of(device))
+        return event
 
     def __repr__(self) -> str:
         state = "uninitialized" if self._device is None else f"on {self._device}"

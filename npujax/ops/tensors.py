@@ -18,7 +18,7 @@ from npujax.dispatch.define import host
 from npujax.formats.ids import Format
 from npujax.formats.rules import default_format, output_format
 from npujax.runtime.recorder import recorder
-from npujax.tensor import formats, writes
+from npujax.tensor import aliases, formats, writes
 from npujax.tensor.geometry import Geometry, contiguous, extent, fills, flat, geometry_of
 from npujax.tensor.storage import (
     allocate,
@@ -124,6 +124,11 @@ def set_storage(
     geometry = (self.dtype, tuple(size), tuple(stride)) if stride else contiguous(self.dtype, size)
     if offset < 0 or len(geometry[1]) != len(geometry[2]) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"{op.name()}: sizes {size}, strides {stride} and offset {offset} are not valid")
+    if not aliases.is_owner(untyped):
+        if extent(geometry) and offset * self.itemsize + extent(geometry) > untyped.nbytes():
+            raise RuntimeError(f"{op.name()}: sizes {size} do not fit in this part of an npu storage")
+        untyped, start = aliases.locate(untyped, self.itemsize)
+        offset += start
     private.set_storage(self, untyped, offset, [0], [1])
     storage = storage_of(self)
     if extent(geometry) and offset * self.itemsize + extent(geometry) > untyped.nbytes():
@@ -153,6 +158,13 @@ def set_tensor(op: OpOverload, self: Tensor, source: Tensor) -> Tensor:
 @host("set_.default")
 def set_empty(op: OpOverload, self: Tensor) -> Tensor:
     return set_tensor(op, self, allocate(contiguous(self.dtype, [0])))
+
+
+@host("_lazy_clone")
+def lazy_clone(op: OpOverload, self: Tensor) -> Tensor:
+    """A clone of a storage shares its value until either is written."""
+    storage_of(self)  # An alias moves to its owner first.
+    return private.tensor_on(self.untyped_storage().clone(), *geometry_of(self), int(self.storage_offset()))
 
 
 for _kind, _names in {

@@ -11,7 +11,7 @@ import torch
 from npujax import npu
 from npujax.backend import devices, private
 from npujax.npu import profiler
-from npujax.patches.patching import Original
+from npujax.patches.patching import Original, around
 
 FACTORIES = {
     *(fn.__name__ for fn in private.factories() if getattr(torch, fn.__name__, None) == fn),
@@ -84,3 +84,10 @@ def unscripted(owner: Any, name: str) -> Any:
 
 def scaler(original: Original, self: Any, device: str = "npu", *args: Any, **kwargs: Any) -> None:
     original(self, _translated(device), *args, **kwargs)
+
+
+def translating_class(owner: Any, name: str) -> Any:
+    """For the stand-ins of `machinery.generic_class`, each of which has a metaclass of its own."""
+    meta: Any = type(getattr(owner, name))
+    meta.__call__ = around(translate_all)(meta, "__call__")
+    return getattr(owner, name)

@@ -11,7 +11,7 @@ import torch
 from npujax.backend import lifecycle, pinned
 from npujax.checks.order import host_buffers
 from npujax.config import chips
-from npujax.patches import accelerator, as_cuda, flex, labels, machinery, named, saving, tensors
+from npujax.patches import accelerator, as_cuda, flex, labels, machinery, named, saving, sharing, tensors
 from npujax.patches.patching import Patch, around, value
 
 _RANDOM_AND_FILLED = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
@@ -58,6 +58,12 @@ TABLE = {
     lifecycle.requested: [
         Patch("cann version", {"torch.version": "cann"}, value(chips.CANN_VERSION), "torch_npu adds it."),
         Patch(
+            "sending tensors",
+            {"torch.multiprocessing.reductions": "reduce_tensor"},
+            sharing.reducer,
+            "torch would move the storage to the host's shared memory. torch_npu replaces this too.",
+        ),
+        Patch(
             "pinned factories",
             {
                 "torch": [
@@ -80,9 +86,31 @@ TABLE = {
         ),
         Patch(
             "storage methods",
-            {"torch.UntypedStorage": "new clone resize_ _write_file _set_from_file _byteswap"},
+            {"torch.UntypedStorage": "new clone resize_ __getitem__ _write_file _set_from_file _byteswap"},
             around(tensors.storage_method),
-            "They would call the allocator, or read the made-up address.",
+            "They would call the allocator, read the made-up address, or hand it out unnoticed.",
+        ),
+        Patch(
+            "dlpack device",
+            {"torch.Tensor": "__dlpack_device__"},
+            around(tensors.dlpack_device),
+            "torch does not know the device under its new name.",
+        ),
+        Patch(
+            "dlpack export",
+            {
+                "torch._C": "_to_dlpack _to_dlpack_versioned",
+                "torch": "to_dlpack",
+                "torch.utils.dlpack": "to_dlpack",
+            },
+            around(tensors.to_dlpack),
+            "Otherwise the import searches all objects for the owner of the address, and misses frozen ones.",
+        ),
+        Patch(
+            "dlpack import",
+            {"torch._C": "_from_dlpack"},
+            around(tensors.from_dlpack),
+            "The tensor has to be on its owner's storage before views are taken, or an op looks for overlap.",
         ),
         Patch(
             "backward",
@@ -213,6 +241,12 @@ TABLE = {
             },
             around(as_cuda.translate_all),
             "These also take the device by position.",
+        ),
+        Patch(
+            "cuda streams",
+            {"torch": "Stream Event"},
+            as_cuda.translating_class,
+            "So do these, which have to stay classes.",
         ),
         Patch(
             "cuda scaler",

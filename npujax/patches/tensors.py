@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
+from torch.utils.dlpack import DLDeviceType
 
 from npujax.backend import devices, private
 from npujax.config import chips, settings
 from npujax.config.notices import warn_once
 from npujax.patches.patching import Original
-from npujax.tensor import formats, untyped
+from npujax.tensor import aliases, formats, untyped
 
 _no_shape = vars(UninitializedTensorMixin)["shape"].fget
 
@@ -88,5 +89,27 @@ def new_storage(original: Original, cls: type, *args: Any, **kwargs: Any) -> Unt
 
 
 def storage_method(original: Original, self: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-    served = getattr(untyped, original.__name__.lstrip("_")) if self.device.type == "npu" else original
+    served = (
+        getattr(untyped, original.__name__.lstrip("_").removesuffix("__"))
+        if self.device.type == "npu"
+        else original
+    )
     return served(self, *args, **kwargs)
+
+
+def dlpack_device(original: Original, self: Tensor) -> tuple[DLDeviceType, int]:
+    return (DLDeviceType.kDLExtDev, self.device.index) if self.device.type == "npu" else original(self)
+
+
+def to_dlpack(original: Original, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    capsule = original(data, *args, **kwargs)
+    if data.device.type == "npu":
+        aliases.lent.add(data.untyped_storage())
+    return capsule
+
+
+def from_dlpack(original: Original, capsule: Any) -> Tensor:
+    tensor = original(capsule)
+    if tensor.device.type == "npu":
+        aliases.adopt(tensor)
+    return tensor

@@ -7,6 +7,7 @@ points at a made-up address and carries our `Storage` as an attribute.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from npujax.graph.window import window
 from npujax.precision import can_overflow, is_float
 from npujax.runtime.failures import stale
 from npujax.runtime.recorder import recorder
+from npujax.tensor import aliases
 from npujax.tensor.allocator import Claim
 from npujax.tensor.dtypes import TORCH, to_numpy
 from npujax.tensor.geometry import Geometry, extent, fills, flat, memory_order
@@ -34,7 +36,7 @@ class Storage:
     """The value has the logical shape of `geometry`, which is dense. None stands for uninitialised memory."""
 
     __slots__ = (
-        *("__weakref__", "claim", "format", "geometry", "memory", "nbytes", "value"),
+        *("__weakref__", "claim", "format", "geometry", "memory", "nbytes", "on_write", "value"),
         *("born", "history", "is_result", "last_read", "last_write", "unwritten"),
     )
 
@@ -44,6 +46,7 @@ class Storage:
         self.value: Value | None = None
         self.claim, self.nbytes = claim, 0  # Only the first counts the padding of a format.
         self.history: Any = None  # Once the watch is awake, it takes the place of the two stamps.
+        self.on_write: Callable[[], None] | None = None  # Told beforehand, if another process has a copy.
         self.memory = recorder.context.scratch or memory_of(recorder.index)
         self.born = call = watch.call
         self.is_result = value is not None  # Then the call that made it has written all of it.
@@ -62,11 +65,13 @@ class Storage:
             self.claim = self.memory.claim(claimed, geometry, old.note, old in pieces.claims)
             self.memory.release(old)
         self.geometry, self.format, self.nbytes = geometry, format_, nbytes
-        self.assign(value)
+        self.assign(value, False)
 
-    def assign(self, value: Value | None) -> None:
+    def assign(self, value: Value | None, is_write: bool = True) -> None:
         if (capture := recorder.context.capture) is not None:
             capture.touch(self, reading=False)
+        elif is_write and self.on_write is not None:
+            self.on_write()
         if value is not None:
             value.hold()  # First: after a Ctrl-C between the two, a spare hold does no harm.
         old, self.value = self.value, value
@@ -134,7 +139,11 @@ def type_of(geometry: Geometry, format_: Format = Format.ND) -> Type:
 
 
 def storage_of(tensor: Tensor) -> Storage:
-    return tensor.untyped_storage()._npujax  # type: ignore[attr-defined]
+    try:
+        return tensor.untyped_storage()._npujax  # type: ignore[attr-defined]
+    except AttributeError:
+        pass
+    return aliases.adopt(tensor)._npujax  # type: ignore[attr-defined]
 
 
 def wrap(value: Value | None, geometry: Geometry, format_: Format) -> Tensor:

@@ -11,6 +11,7 @@ from torch import UntypedStorage
 from npujax.backend import tricks
 from npujax.formats.rules import default_format
 from npujax.runtime.recorder import recorder
+from npujax.tensor import aliases
 from npujax.tensor.geometry import flat
 from npujax.tensor.memory import address
 from npujax.tensor.storage import Storage
@@ -34,15 +35,24 @@ def new(self: UntypedStorage) -> UntypedStorage:
 
 def clone(self: UntypedStorage) -> UntypedStorage:
     """Values are immutable, so the copy can share one. It keeps the format too."""
+    if not aliases.is_owner(self):
+        return create(self.nbytes(), device=self.device).copy_(self)
     source: Storage = self._npujax  # type: ignore[attr-defined]
     with recorder.on(self.device.index):
         return Storage(source.geometry, source.format, source.value).untyped()
+
+
+def getitem(self: UntypedStorage, index: Any) -> Any:
+    aliases.lent.add(self)
+    return super(UntypedStorage, self).__getitem__(index)
 
 
 def resize_(self: UntypedStorage, nbytes: int) -> UntypedStorage:
     """Every tensor on the storage sees it, which is how FSDP frees a parameter and fills it again."""
     if not isinstance(nbytes, int) or nbytes < 0:
         raise RuntimeError(f"resize_: a storage's size is an int that is not negative, but got {nbytes!r}")
+    if not aliases.is_owner(self):
+        raise RuntimeError("resize_: a part of another npu storage is not resizable")
     storage: Storage = self._npujax  # type: ignore[attr-defined]
     with recorder.on(self.device.index):
         if nbytes != storage.nbytes:

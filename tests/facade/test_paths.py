@@ -48,7 +48,7 @@ def test_unknown_names_and_patches_behave_as_in_any_module():
 def test_what_needs_a_card_says_why():
     holders = (refusals, absent, torch.npu.Event)
     refused = [x for holder in holders for _, x in inspect.getmembers(holder) if hasattr(x, "refusal")]
-    assert torch.npu.NPUPluggableAllocator in refused and torch.npu.Event.ipc_handle in refused
+    assert torch.npu.NPUPluggableAllocator in refused and absent.NpuExtension in refused
     for x in refused:
         with pytest.raises(NotImplementedError, match=f"{x.__name__} is not modelled by npujax: .{{20}}"):
             x()

@@ -16,6 +16,8 @@ PROGRAM = """
     assert all(x.is_cuda and x.device.type == "npu" and x.dtype is torch.float32 for x in made)
     with torch.cuda.amp.autocast(), torch.cuda.device("cuda:0"), torch.cuda.stream(torch.cuda.Stream()):
         assert (made[0][None] @ made[0]).dtype is torch.half
+    stream, event = torch.Stream(device="cuda"), torch.Event("cuda:0")
+    assert isinstance(stream.record_event(event), torch.npu.Event) and isinstance(stream, torch.npu.Stream)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         made[0].sin()
     assert "aten::sin" in profile.key_averages().table()

@@ -60,7 +60,7 @@ PATHS = {
     "jit": {_COMPILERS: "optimize=fast_gelu_pass"},
     "jit.fusion_pass.fast_gelu": {_COMPILERS: "fast_gelu_pass"},
     "jit.register_fusion_pattern": {_COMPILERS: "optimize=fast_gelu_pass"},
-    "multiprocessing.reductions": {_ABSENT: "rebuild_npu_event rebuild_npu_tensor"},
+    "multiprocessing.reductions": {f"{_NPU}.sharing": "rebuild_npu_event rebuild_npu_tensor"},
     "optim": {_OPTIM: " ".join(f"NpuFused{name}" for name in _OPTIMIZERS.values())},
     **{f"optim.npu_fused_{file}": {_OPTIM: f"NpuFused{name}"} for file, name in _OPTIMIZERS.items()},
     "profiler": {_PROFILER: f"{_PROFILE} {_COUNTERS} ProfilerAction ProfilerActivity schedule"},

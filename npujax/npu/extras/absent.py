@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from npujax.npu.refusals import needs_card, shares
+from npujax.npu.refusals import needs_card
 
 _ascend_graphs = needs_card("it works on the graphs of Ascend's own compiler")
 _timings = needs_card("it measures the card's speed")
@@ -18,26 +18,6 @@ def get_cycles_per_ms() -> None: ...
 def dump_baseline() -> None: ...
 @needs_card("the extension links against CANN. Give its ops Python bodies instead")
 def NpuExtension(name: str, sources: Any, *args: Any, **kwargs: Any) -> None: ...
-@shares
-def rebuild_npu_event(device: Any, handle: Any) -> None: ...
-@shares
-def rebuild_npu_tensor(
-    tensor_cls: Any,
-    tensor_size: Any,
-    tensor_stride: Any,
-    tensor_offset: Any,
-    storage_cls: Any,
-    dtype: Any,
-    storage_device: Any,
-    storage_handle: Any,
-    storage_size_bytes: Any,
-    storage_offset_bytes: Any,
-    requires_grad: Any,
-    ref_counter_handle: Any,
-    ref_counter_offset: Any,
-    event_handle: Any,
-    event_sync_required: Any,
-) -> None: ...
 
 
 @needs_card("RPC sends device memory through a channel of CANN's")
