@@ -66,7 +66,7 @@ class Lowered:
         types = self.graph.types()
         for x in self.graph.outputs:
             xla.check_dtype(types[x].dtype, device)
-        placement = jax.sharding.SingleDeviceSharding(device)
+        placement = jax.sharding.make_single_device_sharding(device)
         inputs = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=placement) for t in self.graph.inputs]
         jit = functools.partial(jax.jit, donate_argnums=donated, keep_unused=True, out_shardings=placement)
         entries = (registry.find(op.name) for op, _ in self.graph.nodes)
