@@ -8,7 +8,7 @@ from typing import Any
 
 from npujax.config import settings
 from npujax.graph import Graph, render
-from npujax.runtime import capacity, compiler
+from npujax.runtime import capacity, compiler, weights, xla
 from npujax.runtime.pieces import schedule
 from npujax.runtime.recorder import Observed, recorder
 
@@ -31,6 +31,9 @@ def _recorded(run: Observed, label: str) -> Iterator[str]:
     if (roomy := capacity.give_room(graph, data)) is not None:
         graph, cuts = roomy.graph, roomy.cuts
         yield f"== {label}after give_room ==\n{render(graph)}"
+    if not cuts and (hoisted := weights.hoist(graph, xla.device())) is not None:
+        graph = hoisted.graph
+        yield f"== {label}after hoist ==\n{render(graph)}"
     yield from _sections(graph, label, cuts)
 
 

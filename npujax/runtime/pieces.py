@@ -47,7 +47,7 @@ def _donations(graph: Graph, pieces: Sequence[Piece], donated: Collection[int]) 
 def schedule(graph: Graph, donated: tuple[int, ...] = (), cuts: tuple[int, ...] = ()) -> Schedule | None:
     """None for a graph that is best compiled whole. `cuts` are those that the caller insists on."""
     vectors: list[int] = []
-    if not cuts and any(op.body is not None for op, _ in graph.nodes):
+    if not cuts and any(op.body is not None or op.name == "unstack" for op, _ in graph.nodes):
         graph, vectors = ir.spread_scalars(ir.inline(graph))
         graph = ir.separate_outputs(ir.prune(graph))
     if not (cuts := partition.cuts(graph, cuts)):

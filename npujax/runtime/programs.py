@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from npujax.graph import Graph, Op, Type
-from npujax.runtime import capacity, xla
+from npujax.runtime import capacity, weights, xla
 from npujax.runtime.executable import Program, build
 from npujax.runtime.executor import Outcome
 from npujax.runtime.fallbacks import announce
@@ -128,12 +128,29 @@ class Pieces:
         return Outcome([values[number] for number in self._plan.graph.outputs], error, overflowed, warning)
 
 
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
-def compiled(
+def _with_weights_prepared(
+    hoisted: weights.Hoisted, donated: tuple[int, ...], device: Any
+) -> Callable[[Sequence[Any]], Outcome]:
+    recipes = [(source, _program(graph, (), device)) for source, graph in hoisted.recipes]
+    build(program for _, program in recipes)
+    rest = _scheduled(hoisted.graph, donated, device)
+    return lambda data: rest([*data, *(weights.shelf.get(data[source], how) for source, how in recipes)])
+
+
+def _scheduled(
     graph: Graph, donated: tuple[int, ...], device: Any, cuts: tuple[int, ...] = ()
 ) -> Callable[[Sequence[Any]], Outcome]:
     plan = schedule(graph, donated, cuts)
     return uncut(graph, donated, device) if plan is None else Pieces(plan, device)
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def compiled(
+    graph: Graph, donated: tuple[int, ...], device: Any, cuts: tuple[int, ...] = ()
+) -> Callable[[Sequence[Any]], Outcome]:
+    if not cuts and (hoisted := weights.hoist(graph, device)) is not None:
+        return _with_weights_prepared(hoisted, donated, device)
+    return _scheduled(graph, donated, device, cuts)
 
 
 class XlaExecutor:
