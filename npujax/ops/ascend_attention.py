@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npujax.backend.private import OpOverload, is_fake
+from npujax.backend.private import is_fake
 from npujax.dispatch.define import composite
 from npujax.lowering.ascend.attention import quant_attention
+from npujax.lowering.registry import LOWERINGS
 from npujax.ops.fusion_attention import workspace
 
 
@@ -27,9 +28,9 @@ def quant_fusion_attention(key: Tensor, input_layout: str, **arguments: Any) -> 
     return output, peak, total, output.new_empty(0), 0, 0, scores
 
 
-def _with_buffers(op: OpOverload) -> None:
-    name, count = op._opname, len(op._schema.returns)
-    parameters = str(op._schema).partition("(")[2].rpartition(") ->")[0]
+def _with_buffers(schema: str) -> None:
+    head, _, returns = schema.removeprefix("npu::").rpartition(") ->")
+    (name, _, parameters), count = head.partition("("), returns.count("Tensor")
     buffers = f"Tensor? workspace=None, {'' if '*' in parameters else '*,'} Tensor(a!)[] out"
     composite(schema=f"_{name}_get_max_workspace({parameters}) -> Tensor")(workspace)
 
@@ -41,7 +42,8 @@ def _with_buffers(op: OpOverload) -> None:
         """A buffer is left alone if the op has nothing for it."""
         if len(out) != count:
             raise RuntimeError(f"{name}.out needs {count} tensors in out, but got {len(out)}")
-        pairs = [(buffer, x) for buffer, x in zip(out, op(**arguments)) if x is not None and x.numel()]
+        results = getattr(torch.ops.npu, name).default(**arguments)
+        pairs = [(buffer, x) for buffer, x in zip(out, results) if x is not None and x.numel()]
         for buffer, x in pairs:
             if (buffer.shape, buffer.dtype) != (x.shape, x.dtype):
                 raise RuntimeError(
@@ -53,5 +55,5 @@ def _with_buffers(op: OpOverload) -> None:
         return tuple(out)
 
 
-_with_buffers(torch.ops.npu.npu_fusion_attention_v3.default)
-_with_buffers(torch.ops.npu.npu_fusion_attention_grad_v3.default)
+_with_buffers(str(torch.ops.npu.npu_fusion_attention_v3.default._schema))
+_with_buffers(LOWERINGS["npu::npu_fusion_attention_grad_v3.default"].schema)
