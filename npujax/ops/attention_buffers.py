@@ -66,6 +66,8 @@ def inference_results(
         raise RuntimeError(
             f"input_layout must be one of {', '.join(infer_attention.LAYOUTS)}, but got {input_layout}"
         )
+    if out_dtype is not None and out_dtype not in NAMES:
+        raise RuntimeError(f"out_dtype must stand for a dtype, but got {out_dtype}")
     layout, _, result_layout = input_layout.partition("_")
     sizes, groups = _sizes("query", query, layout, num_heads), num_key_value_heads or num_heads
     if block_table is not None and value.ndim == 5:
