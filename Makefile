@@ -6,14 +6,24 @@ PEERS := .venv-torchax
 RELEASE := d5d49fa
 RELEASED := $(VENV)/release-$(RELEASE)
 VLLM := .venv-vllm
+VERSIONS_oldest := torch==2.11.0 jax==0.10.0 jaxlib==0.10.0 numpy==2.0.0
+VERSIONS_newest := --upgrade torch jax jaxlib numpy
 
-.PHONY: demo test test-vllm test-slow test-browser lint conformance bench support
+.PHONY: demo test test-matrix test-oldest test-newest test-vllm test-slow test-browser lint conformance fuzz bench support
 
 demo: $(READY)
 	$(BIN)/npujax demo
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-matrix: test-oldest test-newest
+
+# pip finds the newest jax only with a recent Python, as in `make test-newest PYTHON=python3.13`.
+test-oldest test-newest: test-%:
+	test -d .venv-$* || $(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q $(VERSIONS_$*) -e ".[dev]"
+	.venv-$*/bin/pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(READY)
 	$(BIN)/pip install -q -e ".[models]"
@@ -35,6 +45,9 @@ lint: $(READY)
 
 conformance: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m conformance.sweep --jobs 2 $(ARGS)
+
+fuzz: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 # PYTORCH and OP_PLUGIN are checkouts, each as FOLDER or FOLDER@COMMIT. tools/upstream_calls.py records CALLS.
 support: $(READY)

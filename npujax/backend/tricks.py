@@ -121,7 +121,7 @@ def answer_natively(guard: Any) -> None:
     )  # pybind11's pointer to the C++ object.
     pointer = ctypes.c_void_p.from_address(this.value or 0)
     vtable = _immortal(_Vtable(*_Vtable.from_address((pointer.value or 0) - _HEADER * word)))
-    _verify(ctypes.PYFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)(vtable[_HEADER])(this) == 20, purpose)
+    _verify(ctypes.PYFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)(vtable[_HEADER] or 0)(this) == 20, purpose)
     answer = _executable(bytes.fromhex(code))
     for slot in GUARD_SLOTS.values():
         vtable[_HEADER + slot] = answer

@@ -49,8 +49,9 @@ def _addresses(view: Window, offset: Array) -> Array:
 
 def _stored(base: Array, order: Shape, dtype: np.dtype) -> Array:
     """The storage's elements in memory order. The shape is left open, since each reshape is work to compile."""
-    stored = lax.transpose(base, order)
-    return stored if base.dtype == dtype else _reinterpret(stored.ravel(), dtype)
+    if base.dtype == dtype:
+        return lax.transpose(base, order)
+    return _reinterpret(lax.transpose(_bits(base), order).ravel(), dtype)
 
 
 def _reinterpret(flat: Array, dtype: np.dtype) -> Array:
@@ -65,6 +66,11 @@ def _reinterpret(flat: Array, dtype: np.dtype) -> Array:
         parts = _reinterpret(flat, jnp.finfo(dtype).dtype).reshape(-1, 2)
         return lax.complex(parts[:, 0], parts[:, 1])
     return flat.view(jnp.uint8) != 0 if dtype.kind == "b" else flat.view(dtype)
+
+
+def _bits(x: Array) -> Array:
+    """XLA moves these floats by way of a wider one, which changes any bytes that look like a NaN."""
+    return x.view(f"uint{8 * x.dtype.itemsize}") if x.dtype.name.startswith(("bfloat", "float8")) else x
 
 
 def _take(stored: Array, view: Window, offset: Array) -> Array:
@@ -109,6 +115,7 @@ def view_all(base: Array, order: Shape, view: Window, *, out: Type) -> Array:
 
 @primitive
 def update(base: Array, new: Array, offset: Array, order: Shape, view: Window) -> Array:
+    dtype, base, new = base.dtype, _bits(base), _bits(new)
     x = _stored(base, order, new.dtype)
     new = new[tuple(slice(None) if axis in view.axes else 0 for axis in range(new.ndim))]
     new = lax.transpose(new, np.argsort(np.argsort(view.axes)).tolist())
@@ -120,13 +127,14 @@ def update(base: Array, new: Array, offset: Array, order: Shape, view: Window) -
     if new.dtype != base.dtype:
         x = _reinterpret(x.ravel(), base.dtype)
         x = jnp.concatenate([x, _stored(base, order, base.dtype).ravel()[len(x) :]])
-    return lax.transpose(x.reshape([base.shape[axis] for axis in order]), np.argsort(order).tolist())
+    x = lax.transpose(x.reshape([base.shape[axis] for axis in order]), np.argsort(order).tolist())
+    return x.view(dtype)
 
 
 @primitive
 def resize(base: Array, order: Shape, *, out: Type) -> Array:
     """The storage's bytes as a flat array of another length or dtype, cut or filled up with zeros."""
-    flat = base.transpose(order).ravel()
+    flat = _bits(base).transpose(order).ravel()
     length = -(-out.nbytes // base.dtype.itemsize)
     flat = jnp.pad(flat[:length], (0, max(length - len(flat), 0)))
     return _reinterpret(flat, out.dtype)[: out.size]

@@ -23,6 +23,8 @@ _STEADY = frozenset("abs cos erf exp expm1 floor log logistic max min pow rem ro
 
 def _arithmetic(op: Op) -> Iterator[tuple[str, bool]]:
     """The op's floating-point primitives, and for each whether it takes a product."""
+    if op.name == "rollback":  # It only selects, and has no lowering to trace.
+        return
     products: set[Any] = set()
     for equation in jaxprs.equations(traced(op).jaxpr):
         name = equation.primitive.name

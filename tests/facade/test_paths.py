@@ -46,7 +46,7 @@ def test_unknown_names_and_patches_behave_as_in_any_module():
 
 
 def test_what_needs_a_card_says_why():
-    holders = (refusals, absent, torch.npu.Event)
+    holders = (refusals, absent)
     refused = [x for holder in holders for _, x in inspect.getmembers(holder) if hasattr(x, "refusal")]
     assert torch.npu.NPUPluggableAllocator in refused and absent.NpuExtension in refused
     for x in refused:

@@ -117,3 +117,18 @@ def test_cpu_indices_and_sources():
 )
 def test_views_are_read_without_a_gather(view):
     assert "gather" not in str(npujax.explain(lambda x: view(x) + 1, torch.rand(4, 5).npu()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2])
+@pytest.mark.parametrize("held", [torch.int16, None])
+def test_a_write_through_a_narrow_float_leaves_the_other_bytes_alone(dtype, held):
+    numbers = torch.tensor([-2, -3, -259, 5], dtype=torch.int16)  # The first three look like NaNs.
+    x = numbers.view(held or dtype).npu()
+    x.view(dtype)[-2 // dtype.itemsize :].zero_()
+    assert x.view(torch.int16).tolist() == [-2, -3, -259, 0]
+
+
+def test_a_checked_write_of_halves_needs_no_second_run():
+    x, index = torch.ones(2).half().npu(), torch.tensor([0]).npu()
+    assert x.index_fill_(0, index, 5).mul_(2).float().half().tolist() == [10, 2]
+    assert torch.ones(2).npu().index_fill_(0, index, 5).half().tolist() == [5, 1]

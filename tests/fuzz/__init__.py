@@ -1,0 +1,1 @@
+"""Random programs of views and writes, held to the CPU bit for bit."""
