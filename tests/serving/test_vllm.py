@@ -23,7 +23,6 @@ SMALL = {
     "max_num_batched_tokens": 128,
     "num_gpu_blocks_override": 16,
 }
-CAPTURED = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [8]}}
 NEAR_TIE = 0.25
 """Two steps of bf16, for logits from 16 to 32."""
 
@@ -86,9 +85,19 @@ def moe(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("options", [{"enforce_eager": True}, CAPTURED], ids=["eager", "captured"])
-def test_generate(options, prompts, tmp_path, monkeypatch):
+def test_real_weights_on_two_ranks(tmp_path):
+    """vLLM cannot halve SmolLM2's nine heads."""
+    model = "distilbert/distilgpt2"
+    prompts = transformers.AutoTokenizer.from_pretrained(model)(PROMPTS).input_ids
+    options = {"enforce_eager": True, "tensor_parallel_size": 2, "dtype": "float16"}
+    assert_greedy(model, prompts, generate(model, prompts, tmp_path, **options))
+
+
+@pytest.mark.parametrize("capture", [None, "FULL_DECODE_ONLY", "PIECEWISE"])
+def test_generate(capture, prompts, tmp_path, monkeypatch):
     monkeypatch.setenv("NPUJAX_CACHE", str(tmp_path / "cache"))
+    compilation = {"cudagraph_mode": capture, "cudagraph_capture_sizes": [8]}
+    options = {"compilation_config": compilation} if capture else {"enforce_eager": True}
     assert_greedy(MODEL, prompts, generate(MODEL, prompts, tmp_path, **options))
 
 
