@@ -16,6 +16,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from npujax.runtime import jaxprs
+from npujax.runtime.overlaps import overlapping
 from npujax.runtime.tiers import SMALL
 
 
@@ -34,11 +35,18 @@ def _stored(x: Array) -> Array:
     return set_xla_metadata(jax.jit(lax.optimization_barrier)(x), inlineable="false")
 
 
-def _with_it_stored(equation: Any, operands: list[Array]) -> list[Array]:
-    vector = _vector(equation)
-    return jaxprs.evaluate(equation, [_stored(x) if i == vector else x for i, x in enumerate(operands)])
-
-
 def store_vectors(closed: core.ClosedJaxpr) -> Callable[..., Any] | None:
-    """The function with those vectors stored, if it has any. No later rewrite may open up the calls."""
-    return jaxprs.replacing(lambda equation: _vector(equation) is not None, _with_it_stored, closed)
+    """The function with those vectors stored, if it has any. No later rewrite may open up the calls.
+
+    That is why this also stores the new values of the updates that overlap their source.
+    """
+    updates = overlapping(closed)
+
+    def to_store(equation: Any) -> int | None:
+        return updates.get(id(equation), _vector(equation))
+
+    def with_it_stored(equation: Any, operands: list[Array]) -> list[Array]:
+        position = to_store(equation)
+        return jaxprs.evaluate(equation, [_stored(x) if i == position else x for i, x in enumerate(operands)])
+
+    return jaxprs.replacing(lambda equation: to_store(equation) is not None, with_it_stored, closed)

@@ -132,3 +132,12 @@ def test_a_checked_write_of_halves_needs_no_second_run():
     x, index = torch.ones(2).half().npu(), torch.tensor([0]).npu()
     assert x.index_fill_(0, index, 5).mul_(2).float().half().tolist() == [10, 2]
     assert torch.ones(2).npu().index_fill_(0, index, 5).half().tolist() == [5, 1]
+
+
+def test_a_write_does_not_overwrite_its_own_source_before_reading_it():
+    def shift(x):
+        column = x[..., 1:].add_(1)
+        column.copy_(x.view(-1)[53:121].view(column.shape).clone())
+        return x
+
+    check(shift, torch.arange(136, dtype=torch.int32).view(1, 17, 4, 2), exact=True)
