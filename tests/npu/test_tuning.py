@@ -3,6 +3,7 @@ import torch
 import torch_npu
 from torch import npu
 
+from npujax.config.notices import warn_once
 from npujax.npu import options, tuning
 
 
@@ -106,3 +107,11 @@ def test_aclnn_shares_the_switch_of_conv():
 def test_there_is_no_blas_handle():
     with pytest.warns(UserWarning, match="no BLAS"):
         assert npu.current_blas_handle() is None
+
+
+def test_a_fusion_pattern_is_not_applied():
+    warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="does not apply fusion patterns"):
+        npu.npugraph_ex.register_replacement(torch.neg, torch.abs, [])
+    with pytest.raises(TypeError, match="must be functions"):
+        npu.npugraph_ex.register_replacement(torch.neg, None, [])
