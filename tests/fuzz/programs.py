@@ -8,7 +8,9 @@ import torch
 
 from npujax.tensor.regions import Region
 
-DTYPES = [f"torch.{name}" for name in ["uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]]
+DTYPES = [
+    f"torch.{name}" for name in ["uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"]
+]
 PACKABLE = (torch.float16, torch.float32, torch.int32, torch.int8)
 FORMATS = {2: [2, 29], 3: [2, 29], 4: [0, 2, 3, 4, 29]}
 """By rank."""

@@ -4,7 +4,9 @@ from fuzz.programs import check, program
 from npujax.tensor import storage
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("seed", "mode"), [(0, "graph"), (1, "graph"), (2, "graph"), (272, "graph"), (1, "eager")]
+)
 def test_a_random_program_reads_what_the_cpu_does(seed, mode):
     check(seed, mode)
 
