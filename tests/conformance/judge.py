@@ -26,7 +26,8 @@ KNOWN = {
     (name, check): entry["fails_with"]
     for path in Path(__file__).with_name("known").glob("*.toml")
     for name, entry in tomllib.loads(path.read_text()).items()
-    for checks in entry.keys() - {"fails_with"}
+    if torch.__version__ >= entry.get("since", "2")
+    for checks in entry.keys() - {"fails_with", "since"}
     for check in checks.split()
 }
 """The strict expected failures, each with a pattern for the start of its `Type: message`."""

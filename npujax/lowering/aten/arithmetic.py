@@ -221,8 +221,9 @@ def logaddexp2(x: Array, y: Array) -> Array:
 
 
 def _check_parts(op: Any, first: Tensor, second: Tensor) -> None:
-    if first.dtype not in (torch.float16, torch.float32, torch.float64) or second.dtype != first.dtype:
-        raise RuntimeError(
+    offered = {first.dtype, second.dtype} <= {torch.float16, torch.float32, torch.float64}
+    if not offered or second.dtype != first.dtype:
+        raise (RuntimeError if offered else NotImplementedError)(
             f"{op.name()}: Expected both inputs to be Half, Float or Double tensors of one type, but got "
             f"{first.dtype} and {second.dtype}"
         )

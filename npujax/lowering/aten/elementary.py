@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import torch
 from jax import Array, lax
 
 from npujax.graph import Type
@@ -85,7 +86,8 @@ def absolute(x: Array) -> Array:
 def angle(x: Array, *, out: Type) -> Array:
     if jnp.iscomplexobj(x):
         return lax.atan2(x.imag, x.real)
-    return jnp.where(jnp.isnan(x), x, (x < 0).astype(out.dtype) * math.pi)
+    negative = jnp.signbit(x) if torch.__version__ >= "2.16" else x < 0  # They differ on -0.0.
+    return jnp.where(jnp.isnan(x), x, negative.astype(out.dtype) * math.pi)
 
 
 @on_floats

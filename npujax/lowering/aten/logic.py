@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import Array
 
 from npujax.lowering.checks import require
@@ -75,14 +76,18 @@ def where(condition: Array, x: Array, y: Array) -> Array:
     return jnp.where(condition, x, y)
 
 
-def _bound(number: Any, x: Array) -> Array | None:
+def _bound(number: Any, x: Array, *, is_low: bool) -> Array | None:
     """A Scalar in the dtype of `x`. Were it to wrap round on the way, it would clamp the wrong values."""
     if number is None:
         return None
     number = jnp.asarray(number)
     if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
-        limits = jnp.iinfo(x.dtype)
-        fits = (number >= (limits.min or -limits.max)) & (number <= limits.max)
+        least, most = jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max
+        if torch.__version__ >= "2.15":  # Which lets a bound that no value can pass be.
+            number = jnp.maximum(number, least) if is_low else jnp.minimum(number, most)
+        else:
+            least = least or -most
+        fits = (number >= least) & (number <= most)
         require(fits, RuntimeError, f"value {{}} cannot be converted to {x.dtype} without overflow", number)
     return cast(number, x.dtype)
 
@@ -90,7 +95,7 @@ def _bound(number: Any, x: Array) -> Array | None:
 @pointwise("clamp.default", "clamp_min.default", keep=("min", "max"))
 @on_ordered
 def clamp(x: Array, low: Array | None, high: Array | None = None) -> Array:
-    return jnp.clip(x, _bound(low, x), _bound(high, x))
+    return jnp.clip(x, _bound(low, x, is_low=True), _bound(high, x, is_low=False))
 
 
 @pointwise("clamp_max.default", keep=("max",))

@@ -29,6 +29,8 @@ _FACTORS = labelled(a="bij", b="bjk", out="bik")
 
 @lowering("mm.default", precision=Precision.MATMUL, axes=_FACTORS)
 def mm(a: Array, b: Array) -> Array:
+    if a.dtype == bool and a.size and b.size:
+        raise NotImplementedError("a product of matrices is not implemented for torch.bool")
     chunks = min((a.size + b.size) // MAX_CHUNK, MAX_CHUNKS, len(a), len(b)) if a.ndim == b.ndim == 3 else 1
     if chunks < 4:
         return a @ b
@@ -66,7 +68,7 @@ def addmm(x: Array, a: Array, b: Array, *, beta: Number, alpha: Number) -> Array
 
 @lowering("dot", precision=Precision.MATMUL)
 def dot(a: Array, b: Array) -> Array:
-    return a @ b
+    return mm(a, b)
 
 
 @lowering("vdot", precision=Precision.MATMUL)

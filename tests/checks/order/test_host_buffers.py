@@ -199,7 +199,7 @@ def sync_debug_mode():
         lambda x: x.cpu(),
         lambda x: x.nonzero(),
         lambda x: x[x > 0],
-        lambda x: x.__setitem__(x > 0, 1),
+        lambda x: x.__setitem__(x > 0, x * 2),
         lambda x: torch.ones(2).npu(),
         lambda x: npu.current_stream().synchronize(),
     ],

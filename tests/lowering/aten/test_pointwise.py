@@ -68,7 +68,8 @@ def test_integer_division_by_zero_raises(fn, scalar):
     [
         F.gelu,
         lambda x: x.softmax(0),
-        lambda x: x.clamp(max=300),
+        lambda x: x.clamp(min=300),
+        lambda x: x.bool()[None] @ x.bool(),
         lambda x: x**-1,
         lambda x: x.float() << 1,
         lambda x: x.cfloat() < 1,
@@ -81,6 +82,18 @@ def test_integer_division_by_zero_raises(fn, scalar):
 def test_refusals(fn, device):
     with pytest.raises(RuntimeError):
         fn(torch.ones(3, dtype=torch.int8, device=device)).cpu()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+@pytest.mark.parametrize("bounds", [(None, 300), (-300, None), (-1, None), (None, -1), (-300, 300)])
+def test_a_bound_outside_the_dtype_is_treated_as_this_torch_treats_it(dtype, bounds):
+    def outcome(device):
+        try:
+            return torch.tensor([0, 5, 100], dtype=dtype, device=device).clamp(*bounds).tolist()
+        except RuntimeError:
+            return "refused"
+
+    assert outcome("npu") == outcome("cpu")
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
