@@ -21,7 +21,7 @@ from npujax.graph import Graph
 from npujax.lowering.checks import OVERFLOW, PASSED
 from npujax.lowering.registry import public_name
 from npujax.lowering.tracing import collector_paused, tracing
-from npujax.runtime import cache, tiers, xla
+from npujax.runtime import cache, heirs, tiers, xla
 from npujax.runtime.compiler import Lowered
 from npujax.runtime.executor import Outcome
 from npujax.runtime.metrics import counters
@@ -39,7 +39,13 @@ class Program:
     """It can be called once `build` has seen it."""
 
     def __init__(self, graph: Graph, donated: tuple[int, ...], device: Any) -> None:
-        self.graph, self._device = graph, device
+        self._device = device
+        self._places: list[int] | None = None
+        if donated:
+            order = heirs.output_order(graph, donated)
+            graph = graph._replace(outputs=tuple(graph.outputs[i] for i in order))
+            self._places = np.argsort(order).tolist()
+        self.graph = graph
         self._arguments = ir.packed_arguments(graph.inputs)
         arrays = [i for i, type_ in enumerate(graph.inputs) if not type_.host]
         self._donated = [position for position, i in enumerate(arrays) if i in donated]
@@ -97,6 +103,12 @@ class Program:
         return finish
 
     def __call__(self, data: Sequence[Any]) -> Outcome:
+        outcome = self._execute(data)
+        if self._places is None:
+            return outcome
+        return outcome._replace(outputs=[outcome.outputs[i] for i in self._places])
+
+    def _execute(self, data: Sequence[Any]) -> Outcome:
         with jax.enable_x64(True):
             outputs = self.executable(*self._arguments(data))
         counters.executions += 1
@@ -150,8 +162,11 @@ def build(programs: Iterable[Program]) -> None:
     loaded = _overlapped((functools.partial(Program.load, *pair) for pair in entries), len(entries))
     counters.cache_hits += sum(loaded)
     if missing := [pair for pair, found in zip(entries, loaded) if not found]:
+        is_long = sum(len(program.graph.nodes) for program, _ in missing) >= LONG
+        if is_long:
+            xla.release_free_memory()
         with _watched(), collector_paused():
             _overlapped((program.lower(entry) for program, entry in missing), len(missing))
         counters.compiles += len(missing)
-        if sum(len(program.graph.nodes) for program, _ in missing) >= LONG:
-            xla.release_compile_memory()
+        if is_long:
+            xla.release_free_memory()

@@ -116,8 +116,8 @@ def bind_lapack(target: Any) -> None:
         jax.jit(functools.partial(jax.lax.linalg.qr, pivoting=True)).lower(np.ones((1, 1), np.float32))
 
 
-def release_compile_memory() -> None:
-    """glibc keeps what the compiler's threads have freed, hundreds of MB for a model, where no array can use it."""
+def release_free_memory() -> None:
+    """glibc keeps what a thread has freed, hundreds of MB for a model, where the other threads cannot use it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
