@@ -57,7 +57,8 @@ def scaling() -> None:
             times.append(time.perf_counter() - start)
         return f"{ops} ops on {elements} elements: first {times[0]:.2f} s, warm {min(times) * 1e3:.1f} ms"
 
-    for ops, elements in ((200, 1000), (2000, 1000), (20, 10**6), (20, 10**7)):
+    # The large arrays take 128 MB and 1.28 GB, so that both lie beyond a CPU's caches.
+    for ops, elements in ((200, 1000), (2000, 1000), (20, 32 * 10**6), (20, 32 * 10**7)):
         print(run(ops, elements))
 
 

@@ -58,6 +58,11 @@ def ratios(results: dict[str, Row]) -> str:
         if (ours, "npu graph") in medians and theirs in medians:
             ratio = medians[theirs] / medians[ours, "npu graph"]
             lines.append(f"{ours} npu graph against {' '.join(theirs)}: {ratio:.2f}x")
+    training = results.get("train-float32", {})
+    for contender in ("npu graph", "npu compile"):
+        if {contender, "torch eager"} <= training.keys():
+            ratio = training[contender]["peak"] / training["torch eager"]["peak"]
+            lines.append(f"train-float32 {contender} takes {ratio:.2f}x the peak memory of torch eager")
     for (name, contender), median in medians.items():
         if (name, RELEASED + contender) in medians:
             ratio = median / medians[name, RELEASED + contender]

@@ -54,7 +54,7 @@ def nz():
         (lambda x, host, packed: x.cpu(), "wait"),
         (lambda x, host, packed: x[x > 0], "wait"),
         (lambda x, host, packed: x[[0, 1]], "wait"),
-        (lambda x, host, packed: x.__setitem__(x > 0, 2), "wait"),
+        (lambda x, host, packed: x.__setitem__(x > 0, x * 2), "wait"),
         (lambda x, host, packed: npu.current_stream().synchronize(), "wait"),
         (lambda x, host, packed: packed.copy_(torch.ones(16, 16).half().pin_memory(), True), "format"),
     ],
