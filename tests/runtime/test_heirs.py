@@ -9,7 +9,9 @@ from npujax.runtime import xla
 def test_an_optimizer_step_copies_no_weight_aside(monkeypatch, options):
     monkeypatch.setenv("NPUJAX_CACHE", "off")
     built, needed = [], xla.bytes_needed
-    monkeypatch.setattr(xla, "bytes_needed", lambda executable: built.append(executable) or needed(executable))
+    monkeypatch.setattr(
+        xla, "bytes_needed", lambda executable: built.append(executable) or needed(executable)
+    )
     start = torch.randn(3, 130, 131)
 
     def train(device):
