@@ -79,7 +79,8 @@ def doubled(x):
 def test_torch_still_knows_the_patched_factories():
     x = torch.ones(2).npu()
     assert torch.compile(doubled, backend="npu", fullgraph=True)(x).tolist() == [2, 2]
-    assert torch.jit.script(doubled)(x).tolist() == [2, 2]
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none.
+        assert torch.jit.script(doubled)(x).tolist() == [2, 2]
     assert torch.fx.symbolic_trace(doubled)(x).tolist() == [2, 2]
     assert {torch.zeros_like: "found"}[torch._C._VariableFunctions.zeros_like] == "found"
     assert pickle.loads(pickle.dumps(torch.zeros)) == torch.zeros

@@ -117,7 +117,10 @@ def saved(obj, **options):
     [
         copy.deepcopy,
         lambda obj: torch.load(saved(obj)),
-        lambda obj: torch.load(saved(obj, _use_new_zipfile_serialization=False)),
+        # torch 2.16 reads its old format only if the file is trusted.
+        lambda obj: torch.load(
+            saved(obj, _use_new_zipfile_serialization=False), weights_only=torch.__version__ < "2.16"
+        ),
     ],
 )
 def test_duplicates_keep_values_and_aliasing(duplicate):
