@@ -16,6 +16,8 @@ import torch
 from npujax.runtime.tiers import Tier
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_LARGEST_REUSED = 30 << 20
+"""glibc maps a block of 32 MiB or more afresh each time, and each of its pages then costs a fault."""
 
 
 @contextlib.contextmanager
@@ -35,6 +37,8 @@ def devices() -> list[Any]:
     """The local devices of JAX's default platform, starting with its default device at the time of first use."""
     with _memory_on_demand():
         (default,) = jax.device_put(np.zeros(0, np.uint8)).devices()
+    # Once glibc has seen a block this large freed, it keeps smaller ones for reuse. See M_MMAP_THRESHOLD in mallopt(3).
+    np.empty(_LARGEST_REUSED, np.uint8)
     local = jax.local_devices(backend=default.platform)
     return local[local.index(default) :] + local[: local.index(default)]
 
@@ -60,6 +64,8 @@ _TUNING: dict[str, dict[str, Any]] = {
         "xla_cpu_prefer_vector_width": 512,
         # The default starts all that it can at once, and so widens every fp16 weight before using the first.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        # A program's scratch memory then comes in blocks that glibc reuses, and not in one that it maps on each call.
+        "xla_multiheap_size_constraint_per_heap": _LARGEST_REUSED,
         # The library is the faster at products, and XLA's own loops at what lies between them.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
