@@ -21,7 +21,7 @@ from npujax.graph import Graph
 from npujax.lowering.checks import OVERFLOW, PASSED
 from npujax.lowering.registry import public_name
 from npujax.lowering.tracing import collector_paused, tracing
-from npujax.runtime import cache, heirs, tiers, xla
+from npujax.runtime import cache, heap, heirs, tiers, xla
 from npujax.runtime.compiler import Lowered
 from npujax.runtime.executor import Outcome
 from npujax.runtime.metrics import counters
@@ -164,9 +164,9 @@ def build(programs: Iterable[Program]) -> None:
     if missing := [pair for pair, found in zip(entries, loaded) if not found]:
         is_long = sum(len(program.graph.nodes) for program, _ in missing) >= LONG
         if is_long:
-            xla.release_free_memory()
+            heap.release_free_memory()
         with _watched(), collector_paused():
             _overlapped((program.lower(entry) for program, entry in missing), len(missing))
         counters.compiles += len(missing)
         if is_long:
-            xla.release_free_memory()
+            heap.release_free_memory()

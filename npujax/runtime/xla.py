@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 from collections.abc import Iterator
@@ -13,11 +12,10 @@ import jax
 import numpy as np
 import torch
 
+from npujax.runtime import heap
 from npujax.runtime.tiers import Tier
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_LARGEST_REUSED = 30 << 20
-"""glibc maps a block of 32 MiB or more afresh each time, and each of its pages then costs a fault."""
 
 
 @contextlib.contextmanager
@@ -37,8 +35,7 @@ def devices() -> list[Any]:
     """The local devices of JAX's default platform, starting with its default device at the time of first use."""
     with _memory_on_demand():
         (default,) = jax.device_put(np.zeros(0, np.uint8)).devices()
-    # Once glibc has seen a block this large freed, it keeps smaller ones for reuse. See M_MMAP_THRESHOLD in mallopt(3).
-    np.empty(_LARGEST_REUSED, np.uint8)
+    heap.encourage_reuse()
     local = jax.local_devices(backend=default.platform)
     return local[local.index(default) :] + local[: local.index(default)]
 
@@ -59,13 +56,13 @@ def capacity() -> int:
     return stats.get("bytes_limit") or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+_BLOCK_SIZE = "xla_multiheap_size_constraint_per_heap"
 _TUNING: dict[str, dict[str, Any]] = {
     "cpu": {
+        _BLOCK_SIZE: -1,  # No limit, but for the programs to which `options_for` gives one.
         "xla_cpu_prefer_vector_width": 512,
         # The default starts all that it can at once, and so widens every fp16 weight before using the first.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        # A program's scratch memory then comes in blocks that glibc reuses, and not in one that it maps on each call.
-        "xla_multiheap_size_constraint_per_heap": _LARGEST_REUSED,
         # The library is the faster at products, and XLA's own loops at what lies between them.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,"
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION",
@@ -108,10 +105,14 @@ def compiler_options(tier: Tier, target: Any) -> dict[str, Any]:
 
 
 def options_for(tier: Tier, program: jax.stages.Lowered, target: Any) -> dict[str, Any]:
-    """With vectors of 512 bits, jaxlib 0.10 and 0.11 compute arctangents that are simply wrong."""
-    options = compiler_options(tier, target)
-    if tier is not Tier.UNOPTIMISED and ".atan" in program.as_text():
-        return {name: value for name, value in options.items() if name != "xla_cpu_prefer_vector_width"}
+    options = dict(compiler_options(tier, target))
+    if tier is Tier.UNOPTIMISED:
+        return options
+    text = program.as_text()
+    if ".atan" in text:  # With vectors of 512 bits, jaxlib 0.10 and 0.11 compute them simply wrong.
+        options.pop("xla_cpu_prefer_vector_width", None)
+    if tier is Tier.FULL and _BLOCK_SIZE in options and heap.fits_in_blocks(text):
+        options[_BLOCK_SIZE] = heap.BLOCK
     return options
 
 
@@ -120,12 +121,6 @@ def bind_lapack(target: Any) -> None:
     """JAX does this when it lowers a factorisation. A loaded program was never lowered, and would crash without."""
     with jax.default_device(target):
         jax.jit(functools.partial(jax.lax.linalg.qr, pivoting=True)).lower(np.ones((1, 1), np.float32))
-
-
-def release_free_memory() -> None:
-    """glibc keeps what a thread has freed, hundreds of MB for a model, where the other threads cannot use it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def bytes_needed(executable: Any) -> int:
