@@ -101,7 +101,8 @@ def nll_loss_backward(
     grad = grad.reshape(target.shape if reduction == Reduction.NONE else ())
     slope = -grad / total_weight.reshape(()) if reduction == Reduction.MEAN else -grad
     slope = _weighted(slope, None if weight is None else weight[target]).astype(grad.dtype)
-    return jnp.where(counted & (lax.broadcasted_iota(jnp.int64, x.shape, axis) == target), slope, 0)
+    is_target = lax.broadcasted_iota(jnp.int32, x.shape, axis) == target.astype(jnp.int32)
+    return jnp.where(counted & is_target, slope, 0)
 
 
 @lowering("mse_loss", precision=Precision.PROMOTE)
