@@ -93,7 +93,7 @@ def register(module: ModuleType, kernel_for: Callable[[private.OpOverload], Kern
     everything, aten = library("_"), library("aten")
     everything.fallback(any_op, "PrivateUse1")
     everything.fallback(_any_sparse_op, "SparsePrivateUse1")
-    for prefix, kind in (("SparseCsr", "compressed sparse"), ("Quantized", "quantised")):
+    for prefix, kind in (("SparseCsr", "compressed sparse"), ("Quantized", "such quantised")):
         everything.fallback(functools.partial(refuse, kind), f"{prefix}PrivateUse1")
     everything.fallback(functools.partial(refuse, "strided nested"), "NestedTensorPrivateUse1")
     for op in (schema.named(f"aten::{name}") for name in _COMPRESSED.split()):

@@ -168,7 +168,7 @@ def lazy_clone(op: OpOverload, self: Tensor) -> Tensor:
 
 
 for _kind, _names in {
-    "quantised": ("quantize_per_tensor", "quantize_per_tensor_dynamic", "quantize_per_channel"),
+    "dynamically quantised": ("quantize_per_tensor_dynamic",),
     "compressed sparse": ("_to_sparse_csr", "_to_sparse_csc", "_to_sparse_bsr", "_to_sparse_bsc"),
 }.items():
     host(*_names, refuses=True)(functools.partial(registration.refuse, _kind))

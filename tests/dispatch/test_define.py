@@ -102,8 +102,8 @@ def test_torchs_own_ops_take_no_gradient():
 def test_the_catalogue_tells_each_route():
     rows = {row.name: row for row in catalogue.catalogue()}
     only_raise = (
-        "quantize_per_tensor",
-        "quantize_per_tensor.out",
+        "quantize_per_tensor_dynamic",
+        "quantize_per_tensor_dynamic.out",
         "_to_sparse_csr",
         "to_sparse_csr",
         "_nested_tensor_from_mask",

@@ -81,7 +81,11 @@ def test_ranges_fill_an_out_of_any_shape():
             NotImplementedError,
             "quantised",
         ),
-        (lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), NotImplementedError, "quantised"),
+        (
+            lambda x: torch.quantize_per_tensor_dynamic(x, torch.qint8, False),
+            NotImplementedError,
+            "quantised",
+        ),
     ],
 )
 def test_bad_input_raises_at_the_call_and_loses_nothing(call, error, message):

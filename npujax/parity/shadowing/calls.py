@@ -18,6 +18,7 @@ from npujax.runtime.recorder import recorder
 _NO_VALUES = (
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_", "set_", "_unsafe_view", "record_stream"),
+    *("quantize_per_tensor", "quantize_per_channel"),  # Their results are wrappers, which have no storage.
 )
 _PRIVATE_SCRATCH = (
     *("log_sigmoid_backward", "_ctc_loss_backward", "_embedding_bag_backward"),
