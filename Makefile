@@ -6,7 +6,7 @@ PEERS := .venv-torchax
 RELEASE := d5d49fa
 RELEASED := $(VENV)/release-$(RELEASE)
 VLLM := .venv-vllm
-VERSIONS_oldest := torch==2.11.0 jax==0.10.0 jaxlib==0.10.0 numpy==2.0.0
+VERSIONS_oldest := torch==2.11.0 jax==0.10.2 jaxlib==0.10.2 numpy==2.0.0
 VERSIONS_newest := --upgrade torch jax jaxlib numpy
 
 .PHONY: demo test test-matrix test-oldest test-newest test-vllm test-slow test-browser lint conformance fuzz bench support

@@ -25,11 +25,13 @@ _kernels: Any = None
 
 def _load() -> None:
     global _kernels
-    from npujax import ops  # noqa: F401  (Importing an op's definition registers it.)
-    from npujax.dispatch import autocast, kernels, whole
+    from npujax import ops
+    from npujax.dispatch import autocast, define, kernels, whole
     from npujax.runtime import cache
     from npujax.runtime.programs import XlaExecutor
 
+    define.lowerings()
+    ops.load()
     _kernels, recorder.executor = kernels, XlaExecutor()
     atexit.register(recorder.at_exit)
     cache.seal()

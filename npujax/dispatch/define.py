@@ -44,6 +44,8 @@ def host(*names: str, **options: Any) -> Callable[[F], F]:
     return _decorator(routes.Host, names, options)
 
 
-for _name, _entry in list(registry.LOWERINGS.items()):
-    _define(_name, _entry)
-registry.listeners.append(_define)
+def lowerings() -> None:
+    """Define the ops that have a lowering, and from now on each that gets one."""
+    for name, entry in list(registry.LOWERINGS.items()):
+        _define(name, entry)
+    registry.listeners.append(_define)

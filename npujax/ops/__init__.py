@@ -1,7 +1,15 @@
-"""Composites and host ops, one module per family. Importing the package registers all."""
+"""Composites and host ops, one module per family. Importing one registers its ops."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+from npujax.backend import lifecycle
+
+
+def load() -> None:
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)
+
+
+# A pickle may name one of these modules before the device is loaded, which must not start halfway through it.
+lifecycle.loaded.reach()
