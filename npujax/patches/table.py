@@ -298,6 +298,7 @@ if torch.distributed.is_available():
             {"torch.distributed.device_mesh": "split_group"},
             around(distributed.new_groups_for_a_mesh),
             "A mesh splits a world that is bound to a device, and Gloo can hang there.",
+            until="2.16",
         ),
     ]
     TABLE[lifecycle.loaded] += [
