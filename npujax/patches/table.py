@@ -168,6 +168,7 @@ TABLE = {
             {"torch.nn.attention.flex_attention": "_validate_device"},
             around(flex.validate_device),
             "torch has a fixed list of the devices that may run it, and torch_npu lifts that too.",
+            until="2.16",
         ),
         Patch(
             "flex autocast",
