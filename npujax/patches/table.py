@@ -175,12 +175,14 @@ TABLE = {
             {f"{flex.OPERATORS}:flex_attention{way}": "py_kernels" for way in ("", "_backward")},
             flex.with_autocast,
             "A higher-order operator has its own table of kernels, which the device's fallthrough is not in.",
+            until="2.16",
         ),
         Patch(
             "flex gradients",
             {f"{flex.OPERATORS}:flex_attention_backward": "py_kernels"},
             flex.with_captured_gradients,
             "torch's kernel goes by `requires_grad`, which the tensors in a compiled graph have lost.",
+            until="2.16",
         ),
     ],
     lifecycle.switched: [
@@ -253,7 +255,7 @@ TABLE = {
             "cuda scaler",
             {"torch.amp.GradScaler": "__init__"},
             around(as_cuda.scaler),
-            "Its default is cuda.",
+            "It may be asked for cuda, which is also its default before torch 2.16.",
         ),
         Patch(
             "no scripting",

@@ -50,14 +50,16 @@ PROGRAMS = {
     "cuda names": CUDA + "assert torch.ones(1).cuda().is_cuda and torch.cuda.device_count() == 2",
     "cuda keywords": CUDA + "assert torch.ones(1, device='cuda').is_npu",
     "cuda arguments": CUDA + "assert torch.ones(1).to('cuda').is_npu",
-    "cuda scaler": CUDA + "assert torch.amp.GradScaler()._device == 'npu'",
+    "cuda scaler": CUDA
+    + "assert torch.amp.GradScaler()._device == torch.amp.GradScaler('cuda')._device == 'npu'",
     "no scripting": CUDA + "assert torch.jit.script(relu := torch.nn.ReLU()) is relu",
     "hccl query": "assert dist.is_hccl_available()",
     "default backend": "start(None); dist.all_reduce(torch.ones(1))",
     "new groups": "torch.npu.init(); start(None); dist.all_reduce(torch.ones(1).npu())",
     "cpu jobs": "start('gloo'); dist.barrier(device_ids=[0]); assert not torch.npu.is_initialized()",
     "meshes": "mesh_on_two_ranks_with_different_groups()",
-    "group methods": HCCL + "(work := dist.all_reduce(x, async_op=True)).wait(); assert work.is_completed()",
+    "group methods": HCCL + "(work := dist.all_reduce(x, async_op=True)).wait(); assert work.is_completed(); "
+    "want = (x * 2).tolist(); dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)); assert x.tolist() == want",
     "ddp": HCCL + "ddp = torch.nn.parallel.DistributedDataParallel; "
     "(model := ddp(torch.nn.Linear(2, 2).npu(), find_unused_parameters=True))(x).sum().backward()",
     "nccl": CUDA + "start('nccl'); assert dist.get_backend() == 'hccl'",
